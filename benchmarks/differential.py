@@ -46,6 +46,7 @@ def relay(number):
         os.read(pipes[number][0], 1); spin(NEED / 80 * lap - time.thread_time()); os.write(pipes[number - 1][1], b"x")
 os.write(pipes[0][1], b"x"); in_children(4, relay)""",
     "output": "time.sleep(NEED / 2); print('x' * 2_000_000); spin(NEED / 2 - time.thread_time())",
+    "progress lines": "for line in range(20): time.sleep(NEED / 20); print(line, flush=True)",
     "wide": "in_children(2, lambda _: spin(NEED))",
     "wide, one thread": "spin(NEED)",
 }

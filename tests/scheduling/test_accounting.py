@@ -9,7 +9,15 @@ from hypothesis import strategies as st
 
 from tailcut.api.errors import HostError
 from tailcut.sandbox.outcome import outcome_of
-from tailcut.scheduling.accounting import RESOLUTION_S, Span, charge, pressure_span, sampled_span
+from tailcut.scheduling.accounting import (
+    RESOLUTION_S,
+    Span,
+    after_early_wait,
+    charge,
+    pressure_span,
+    sampled_span,
+    tighter,
+)
 
 TICK_S = 0.01
 
@@ -191,3 +199,22 @@ def test_a_wait_for_the_disk_is_excused_once_and_never_in_place_of_work(width):
         return charge(span, elapsed_s=5.0, cpu_s=1.0, cpus=1, width=width).least_s
 
     assert [least_s(io_s) for io_s in (0.0, 3.0, 9.0)] == pytest.approx([5.0, 2.0, 1.0])
+
+
+@given(commands(widths=[1]), loads, st.integers(0, 99), st.floats(0, 1), st.floats(0, 1), st.floats(0, 1))
+def test_the_inits_waits_come_off_only_as_far_as_they_held_the_command_up(command, load, seed, held_s, beside, idle):
+    """The init also waited during a share of the command's own waits, and of its sleep."""
+    run = simulate(*command, load, seed, 10)
+    own = run.span.plus(Span(held_s, asleep_s=held_s))
+    alone_s = held_s + idle * run.span.asleep_s
+    whole = own.plus(Span(wait_s=alone_s, asleep_s=-alone_s))
+    facts = {"elapsed_s": own.wall_s, "cpu_s": own.cpu_s, "cpus": 1, "width": 1}
+    time = tighter(charge(whole, **facts), charge(own, init_wait_s=held_s + beside * own.wait_s, **facts))
+    doubt_s = min(idle * run.span.asleep_s, beside * own.wait_s)
+    assert time.least_s == pytest.approx(quiet_s(*command) - doubt_s, abs=1e-6)
+
+
+def test_a_wait_before_the_start_never_lets_a_sleeper_pass_nor_times_it_out():
+    span = after_early_wait(pressure_span(1.5, 0.0, 0.5, 0.5, 1), 0.5)
+    time = charge(span, elapsed_s=1.0, cpu_s=0.0, cpus=1, width=1)
+    assert [time.verdict(limit_s) for limit_s in (0.4, 0.9, 1.0)] == ["over", "unknown", "within"]

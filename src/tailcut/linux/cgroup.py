@@ -82,7 +82,8 @@ class Cgroup:
                 if version == 1:
                     self.v1_join_fds.append(os.open(f"{folder}/tasks", os.O_WRONLY))
             if unified:
-                self.counters = CpuCounters(unified)
+                os.mkdir(commands := f"{unified}/commands")
+                self.counters = CpuCounters(unified, commands)
             if memory := controllers.get("memory"):
                 name = "oom_control" if memory.version == 1 else "events"
                 self._memory_events = os.open(f"{memory.folder}/memory.{name}", os.O_RDONLY)
@@ -112,6 +113,11 @@ class Cgroup:
     @property
     def has_pids(self) -> bool:
         return "pids" in self._controllers
+
+    def lend(self, uid: int, gid: int) -> None:
+        """Lets an init of that user start here, and make each command's cgroup. The files with limits stay ours."""
+        for name in ("cgroup.procs", "commands", "commands/cgroup.procs") if self.unified else ():
+            os.chown(f"{self.unified}/{name}", uid, gid)
 
     def limit(self, memory_mb: int, processes: int | None) -> None:
         if memory := self._controllers.get("memory"):

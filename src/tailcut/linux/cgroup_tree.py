@@ -101,9 +101,8 @@ class CgroupTree:
             cgroup = Cgroup(children, self.unified and f"{self.unified}/{name}", self._everywhere)
             self._limits[cgroup] = limits
         try:
-            if is_new and cgroup.unified:
-                # The init makes each command's cgroup in here. The files that hold the limits stay ours.
-                self._lend(cgroup.unified, f"{cgroup.unified}/cgroup.procs")
+            if is_new and self._ids.uid != os.geteuid():
+                cgroup.lend(self._ids.uid, self._ids.gid)
             cgroup.limit(memory_mb, processes)
             if is_new or not anywhere:
                 cgroup.place(pin)
@@ -177,15 +176,12 @@ class CgroupTree:
         # Below a threaded cgroup, a new one can hold no process.
         if files.read(home / "cgroup.type") != "domain":
             return
-        self._lend(f"{home}/cgroup.procs")
+        # Launchers and zygotes start processes beneath it. No command has a path or a descriptor to it.
+        if self._ids.uid != os.geteuid():
+            os.chown(home / "cgroup.procs", self._ids.uid, self._ids.gid)
         with contextlib.closing(CpuCounters(str(home))) as counters:
             self.unified, self.has_pressure = str(home), counters.has_pressure
         self.controllers |= dict.fromkeys(cgroup_v2.hand_down(home, names, self._undo), Controller(2, str(home)))
-
-    def _lend(self, *paths: str) -> None:
-        """Lets launchers, zygotes and inits start processes there. No command has a path or a descriptor to them."""
-        for path in paths if self._ids.uid != os.geteuid() else ():
-            os.chown(path, self._ids.uid, self._ids.gid)
 
 
 def _allowed_nodes() -> tuple[int, ...]:

@@ -4,8 +4,8 @@ import asyncio
 import contextlib
 import resource
 
-# Its channel, its init, its procfs, four cgroup v1 hierarchies and four counters; a microVM has its jail's instead.
-PER_SANDBOX = 11
+# Its channel, its init, its procfs, four cgroup v1 hierarchies and five counters; a microVM has its jail's instead.
+PER_SANDBOX = 12
 
 
 async def readable(fd: int, timeout: float | None = None) -> bool:

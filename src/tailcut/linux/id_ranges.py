@@ -51,8 +51,7 @@ class IdRanges:
     def lend(self, cgroup: Cgroup, number: int) -> None:
         """Lets that range's root make cgroups in this one, and start commands there."""
         ids = self.ids(number)
-        for path in (cgroup.unified, f"{cgroup.unified}/cgroup.procs") if cgroup.unified else ():
-            os.chown(path, ids.uid, ids.gid)
+        cgroup.lend(ids.uid, ids.gid)
         self._lent[cgroup] = number
 
     def close(self) -> None:

@@ -9,10 +9,18 @@ TICK_S = 1 / os.sysconf("SC_CLK_TCK")
 HAS_SCHEDSTAT = os.path.exists("/proc/self/schedstat")
 
 
-class CpuCounters:
-    """A cgroup v2's totals, in seconds. They need no controller, but only a kernel with PSI on `has_pressure`."""
+def _pressure_s(fd: int) -> tuple[float, float]:
+    words = os.pread(fd, 256, 0).split()
+    return int(words[4][6:]) / 1e6, int(words[9][6:]) / 1e6
 
-    def __init__(self, folder: str) -> None:
+
+class CpuCounters:
+    """A cgroup v2's totals, in seconds. They need no controller, but only a kernel with PSI on `has_pressure`.
+
+    `commands` is the cgroup beneath it that holds a sandbox's commands, and not its init.
+    """
+
+    def __init__(self, folder: str, commands: str = "") -> None:
         self.has_pressure = False
         self._fds = [os.open(f"{folder}/cpu.stat", os.O_RDONLY)]
         # With PSI off the file is missing or refuses to be read. Before Linux 5.13 it has no "full" line.
@@ -22,14 +30,18 @@ class CpuCounters:
                 self.has_pressure = b"full" in os.pread(self._fds[1], 256, 0)
             if self.has_pressure:
                 self._fds.append(os.open(f"{folder}/io.pressure", os.O_RDONLY))
+            if self.has_pressure and commands:
+                self._fds.append(os.open(f"{commands}/cpu.pressure", os.O_RDONLY))
 
     def used_s(self) -> float:
         return int(os.pread(self._fds[0], 32, 0).split(None, 2)[1]) / 1e6
 
     def pressure_s(self) -> tuple[float, float]:
         """For how long some of its threads waited for a CPU, and for how long all that had work did."""
-        words = os.pread(self._fds[1], 256, 0).split()
-        return int(words[4][6:]) / 1e6, int(words[9][6:]) / 1e6
+        return _pressure_s(self._fds[1])
+
+    def commands_pressure_s(self) -> tuple[float, float]:
+        return _pressure_s(self._fds[3])
 
     def io_wait_s(self) -> float:
         """For how long one of its threads waited for a disk while none ran. Read it just after `pressure_s`."""

@@ -15,11 +15,13 @@ _STIRRED_S = 0.01
 class Meter(Protocol):
     """Cuts a sandbox's time into spans. One that `is_exact` is also cheap to read.
 
-    `pending_s` is a wait that may be going on, which a later span will settle.
+    `pending_s` is a wait that may be going on, which a later span will settle. `commands` adds up the spans of the
+    commands alone, without the init's waits, where the host can see those.
     """
 
     is_exact: bool
     pending_s: float
+    commands: Span | None
 
     def reset(self, *, has_run: bool) -> None:
         """The next span begins now."""
@@ -44,17 +46,22 @@ class PressureMeter:
     is_exact = True
     pending_s = 0.0
 
-    def __init__(self, counters: CpuCounters) -> None:
+    def __init__(self, guest: Guest, counters: CpuCounters) -> None:
+        self.commands = Span() if guest.uses_commands_cgroup else None
         self._counters = counters
-        self._totals = 0.0, 0.0, 0.0, 0.0
+        self._totals = (0.0,) * 6
 
     def reset(self, *, has_run: bool) -> None:
-        self._totals = self._counters.used_s(), *self._counters.pressure_s(), self._counters.io_wait_s()
+        counters = self._counters
+        own = counters.commands_pressure_s() if self.commands else (0.0, 0.0)
+        self._totals = counters.used_s(), *counters.pressure_s(), counters.io_wait_s(), *own
 
     def read(self, wall_s: float, width: int) -> Span:
         before = self._totals
         self.reset(has_run=True)
-        cpu_s, some_s, full_s, io_s = map(float.__sub__, self._totals, before)
+        cpu_s, some_s, full_s, io_s, own_some_s, own_full_s = map(float.__sub__, self._totals, before)
+        if self.commands:
+            self.commands = self.commands.plus(pressure_span(wall_s, cpu_s, own_some_s, own_full_s, width, io_s))
         return pressure_span(wall_s, cpu_s, some_s, full_s, width, io_s)
 
     def has_stirred(self) -> bool:
@@ -69,6 +76,7 @@ class ThreadMeter:
     """
 
     is_exact = False
+    commands: Span | None = None
 
     def __init__(self, guest: Guest, counters: CpuCounters | None) -> None:
         self._guest, self._counters = guest, counters

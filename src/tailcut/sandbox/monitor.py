@@ -31,10 +31,11 @@ class Totals(NamedTuple):
     """A monitor's running totals, in seconds.
 
     Others have used its CPUs for `others_s` at most. `shared_s` is the wall time that it lost, at most, to commands
-    that our own scheduler put on its slots.
+    that our own scheduler put on its slots. `commands` is the meter's.
     """
 
     span: Span
+    commands: Span | None
     others_s: float
     shared_s: float
 
@@ -100,7 +101,7 @@ class Monitor:
         if self.meter.pending_s:
             span = span._replace(slack_s=span.slack_s + self.meter.pending_s)
         others_s = math.inf if self._has_quota else self._others_s + 2 * TICK_S * len(self.cpus)  # for rounding
-        return Totals(span, others_s, self._shared_s)
+        return Totals(span, self.meter.commands, others_s, self._shared_s)
 
     @property
     def is_frozen(self) -> bool:
@@ -127,7 +128,7 @@ class Monitor:
             self.meter.reset(has_run=self._has_run)
             self._running = self._has_run = True
         self._wake(self._sampled_at)
-        return Totals(self._span, self._others_s, self._shared_s)
+        return Totals(self._span, self.meter.commands, self._others_s, self._shared_s)
 
     def stop(self) -> None:
         """Call it once nothing runs in the sandbox."""

@@ -25,7 +25,7 @@ INPUT_WINDOW = 128 << 10
 
 _INPUT_CHUNK = 256 << 10
 _START = struct.Struct("<8I")
-_USAGE = struct.Struct("<iHH9Q")
+_USAGE = struct.Struct("<iHH11Q")
 _NOT_ALONE = (1 << 64) - 1
 _ENTRY = struct.Struct("<4I")
 _ENTRY_KINDS: tuple[Literal["file", "folder", "link"], ...] = ("file", "folder", "link")
@@ -122,8 +122,9 @@ class Usage(NamedTuple):
 
     `has_leftovers`: processes still live in the sandbox. `runqueue_ns`: its first thread's wait for a CPU.
     `excused_ns`: its past waits for the host to take output or bring input. `unanswered_ns`: its present wait for live
-    input. `longest_thread_ns`: the most CPU time that a sample saw one thread have. `lone_wait_ns`: its exact wait for
-    a CPU, where the host has no cpu.pressure and it was the sandbox's only thread.
+    input. `longest_thread_ns`: the most CPU time that a sample saw one thread have. `init_wait_ns`: the init's waits
+    for a CPU that may have held it up. `early_wait_ns`: a clone's wait for a CPU before `start_ns`. `lone_wait_ns`: its
+    exact wait for a CPU, where the host has no cpu.pressure and it was the sandbox's only thread.
     """
 
     wait_status: int
@@ -137,6 +138,8 @@ class Usage(NamedTuple):
     excused_ns: int
     unanswered_ns: int
     longest_thread_ns: int
+    init_wait_ns: int
+    early_wait_ns: int
     lone_wait_ns: int | None
 
     @property

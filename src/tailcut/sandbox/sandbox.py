@@ -83,7 +83,7 @@ class Sandbox:
         counters = self.cgroup.counters
         self._monitor = Monitor(
             guest,
-            PressureMeter(counters) if counters and counters.has_pressure else ThreadMeter(guest, counters),
+            PressureMeter(guest, counters) if counters and counters.has_pressure else ThreadMeter(guest, counters),
             self._reservations,
             around.sleepers,
             cpus=around.cpus,

@@ -4,6 +4,7 @@ The verdict comes from totals that the kernel and the init keep, so it is the sa
 """
 
 import asyncio
+import functools
 import time
 
 from tailcut.sandbox.backends.base import Guest
@@ -55,7 +56,7 @@ class Watch:
         """Its charge, and its CPU time in seconds."""
         elapsed_s, monitor = self.elapsed_s(usage), self._monitor
         width, others_s = len(monitor.cpus), 0.0
-        span = Span(elapsed_s)
+        span, commands = Span(elapsed_s), None
         if self._scheduled and self._before:
             # Wall time within the limit needs no closer account.
             if monitor.meter.is_exact or elapsed_s > self.limit_s:
@@ -63,11 +64,16 @@ class Watch:
                 usage = self._guest.seen_from_host(usage, monitor.totals.span.cpu_s - self._before.span.cpu_s)
             now = monitor.totals
             span, others_s = now.span.minus(self._before.span), now.others_s - self._before.others_s
+            if now.commands and self._before.commands:
+                span, commands = (
+                    accounting.after_early_wait(whole, usage.early_wait_ns / 1e9)
+                    for whole in (span, now.commands.minus(self._before.commands))
+                )
             if usage.lone_wait_ns is not None:
                 span, others_s = Span(elapsed_s, usage.cpu_ns / 1e9, usage.lone_wait_ns / 1e9), elapsed_s
         cpu_s = usage.cpu_ns / 1e9
-        charge = accounting.charge(
-            span,
+        charge = functools.partial(
+            accounting.charge,
             elapsed_s=elapsed_s,
             cpu_s=cpu_s,
             cpus=self._cpus,
@@ -76,7 +82,10 @@ class Watch:
             longest_thread_s=usage.longest_thread_ns / 1e9,
             others_s=others_s,
         )
-        return charge, cpu_s
+        if commands is None:
+            return charge(span), cpu_s
+        # The first takes off the init's waits that held nobody up, and the second twice those beside a command's own.
+        return accounting.tighter(charge(span), charge(commands, init_wait_s=usage.init_wait_ns / 1e9)), cpu_s
 
     def _awaited_peer_s(self, usage: Usage) -> float:
         """Its present wait for input, up to the time since which the peer has been asleep too."""

@@ -94,22 +94,43 @@ def charge(
     excused_s: float = 0.0,
     longest_thread_s: float = 0.0,
     others_s: float = math.inf,
+    init_wait_s: float = 0.0,
 ) -> Charge:
     """For a command that asked for `cpus`, had `width` of them, and used `cpu_s` in `elapsed_s`.
 
     `span` is its sandbox's, over a time that takes in the command's. For `excused_s` it waited for the host to take its
     output or to bring its input. Others used its CPUs for `others_s` at most, and so can't have delayed it for longer.
+    Where the span leaves out the init's waits, those held the command up for `init_wait_s` at most.
     """
     room_s = max(0.0, min(others_s, span.wall_s - span.cpu_s / width - span.asleep_s))
     wait_s = min(room_s, max(0.0, span.wait_s))
     most_wait_s = min(room_s, max(wait_s, span.wait_s + span.slack_s + _DEVIATIONS * math.sqrt(abs(span.variance))))
     # The kernel can't say whose I/O a thread waited behind, so none of that wait is charged.
-    own_s = elapsed_s - excused_s - min(span.io_s, span.asleep_s)
+    own_s = elapsed_s - excused_s - init_wait_s - min(span.io_s, span.asleep_s)
     asleep_s = max(0.0, span.asleep_s - max(0.0, span.wall_s - own_s))
     work_s = max(cpu_s / width, longest_thread_s)
     # On several CPUs, load may have pulled apart a sleep and some work that would have overlapped.
     least_s = max(cpu_s / cpus, own_s - most_wait_s, asleep_s + work_s if width == 1 else max(asleep_s, work_s))
-    return Charge(least_s=least_s, likely_s=max(least_s, own_s - wait_s, asleep_s + work_s), wait_s=wait_s)
+    likely_s = max(least_s, own_s - wait_s, asleep_s + work_s)
+    return Charge(least_s=least_s, likely_s=likely_s, wait_s=wait_s + init_wait_s)
+
+
+def after_early_wait(span: Span, early_s: float) -> Span:
+    """The span of a command that waited `early_s` for a CPU before its own time began.
+
+    That wait stays in doubt: it may have been on another CPU, and then cpu.pressure has only a part of it.
+    """
+    early_s = max(0.0, min(early_s, span.wait_s))
+    return span._replace(wait_s=span.wait_s - early_s, slack_s=span.slack_s + early_s)
+
+
+def tighter(one: Charge, other: Charge) -> Charge:
+    """Of two charges for one command, each of which takes off all that load cost it, and maybe more."""
+    return Charge(
+        least_s=max(one.least_s, other.least_s),
+        likely_s=max(one.likely_s, other.likely_s),
+        wait_s=min(one.wait_s, other.wait_s),
+    )
 
 
 def ceiling_s(limit_s: float) -> float:

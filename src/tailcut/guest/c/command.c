@@ -51,11 +51,13 @@ void give_up(struct command *command, const char *reason) {
 static void take_report(struct command *command, const struct report *report) {
     switch (report->kind) {
     case REPORT_ARMED:
+        command->was_held = true;
         command->started.cpu_ns = report->cpu_ns;
         send_frame(FRAME_ARMED, command->id, "", 0);
         break;
     case REPORT_STARTED:
         command->started = *report;
+        if (command->began_alone && !command->was_held) command->usage.early_wait_ns = report->runqueue_ns;
         if (!command->is_clone || command->exited || command->pid) break;
         /* We time a clone's end ourselves: the zygote may be late to see it, for a reason that nobody counts. */
         command->pid = report->status;
@@ -84,6 +86,8 @@ size_t read_from(struct command *command, int which) {
         struct report report;
     } buffer;
     if (command->fds[which] < 0) return 0;
+    /* One with live input may be waiting for an answer to what it has printed. */
+    if (which != REPORTS && (command->input.fd >= 0 || may_be_full(command->fds[which]))) note_needed();
     ssize_t got = read(command->fds[which], buffer.bytes, sizeof buffer.bytes);
     if (got < 0 && (errno == EAGAIN || errno == EINTR)) return 0;
     if (got <= 0) {
@@ -109,7 +113,7 @@ void flush_output(struct command *command) {
 }
 
 void note_clone_gone(struct command *command) {
-    if (!command->exited) command->usage.finish_ns = monotonic_ns();
+    if (!command->exited) note_finish(command, monotonic_ns());
     close_fd(&command->clone_handle);
 }
 

@@ -55,9 +55,9 @@ struct command {
     struct shell *shell; /* for a call in the lasting shell, which has no pid */
     uint64_t paused_ns;  /* since when its output has been left unread, or 0 */
     int fds[COMMAND_FDS];
-    bool is_clone, killed, exited, reported, timed_itself, began_alone, has_handle, has_terminal, muted;
+    bool is_clone, killed, exited, reported, timed_itself, began_alone, was_held, has_handle, has_terminal, muted;
     pid_t last_pid_before;
-    uint64_t oom_kills_before, init_waited_before_ns, waited_before_stall_ns;
+    uint64_t oom_kills_before, delay_before_ns, waited_before_stall_ns;
     struct report started;
     struct usage usage;
     struct members members;
@@ -126,6 +126,7 @@ bool has_children(void);
 void begin_usage(struct command *command);
 void note_exit(struct command *command, const struct report *report);
 int unread_bytes(int pipe);
+bool may_be_full(int pipe);
 /* A stall is a wait for the host. A command whose output backs up meanwhile isn't charged for it. */
 struct stall {
     uint64_t began_ns, waited_before_ns;
@@ -135,6 +136,18 @@ void end_stall(struct stall stall);
 /* While its output is paused, a command that has filled a pipe isn't charged. */
 void pause_output(struct command *command, bool paused);
 void send_usage(struct command *command, uint32_t kind, bool with_threads);
+
+/* delays.c */
+/* A turn is what the init does each time that its poll returns. */
+void begin_turn(void);
+void end_turn(void);
+/* A command may have been blocked on what this turn does. */
+void note_needed(void);
+void begin_delay(struct command *command);
+/* For how long, at most, the init's waits have held up a command that is still running. */
+uint64_t delay_ns(const struct command *command);
+/* The earliest time that it is told counts. */
+void note_finish(struct command *command, uint64_t at_ns);
 
 /* input.c */
 /* Returns the command's end of the pipe, or -1. */

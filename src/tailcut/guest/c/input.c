@@ -24,6 +24,7 @@ void close_live_input(struct command *command) {
 
 void write_live_input(struct command *command) {
     struct live_input *input = &command->input;
+    note_needed();
     ssize_t written = input->length ? write(input->fd, input->bytes, input->length) : 0;
     if (written < 0 && (errno == EAGAIN || errno == EINTR)) return;
     if (written < 0) written = input->length; /* the command has closed its input, so the rest is dropped */

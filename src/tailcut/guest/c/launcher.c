@@ -50,7 +50,10 @@ static void leave_launcher(void) {
 }
 
 static _Noreturn void become_init(int maps_written, int cgroup) {
-    struct init_config config = {.channel = error_fd = request.fds[0], .zygote = -1, .cgroup = cgroup};
+    struct init_config config = {.channel = error_fd = request.fds[0], .zygote = -1, .cgroup = -1};
+    /* Commands go beneath the init, so that the kernel counts their waits apart from its own. */
+    if (cgroup >= 0 && (config.cgroup = openat(cgroup, "commands", O_RDONLY | O_DIRECTORY | O_CLOEXEC)) < 0)
+        die("open the commands' cgroup");
     config.reports_lone_waits = *request.words[WORD_LONE_WAITS] == '1';
     int next = 1;
     if (*request.words[WORD_HAS_ZYGOTE] == '1') config.zygote = request.fds[next++];
@@ -68,7 +71,7 @@ static _Noreturn void become_init(int maps_written, int cgroup) {
     become_sandbox_root();
     if (*disk_name) close(make_own_network());
     /* The launcher's other descriptors lead to other sandboxes' cgroups and networks. */
-    int kept[COUNT(request.fds) + 2] = {cgroup, image->keeper};
+    int kept[COUNT(request.fds) + 2] = {config.cgroup, image->keeper};
     memcpy(kept + 2, request.fds, sizeof request.fds);
     close_others(3, kept, 2 + request.fd_count);
     if (*disk_name && disk < 0) {

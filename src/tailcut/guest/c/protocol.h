@@ -78,7 +78,7 @@ struct usage {
     int32_t wait_status;
     uint16_t oom_kills, has_leftovers;
     uint64_t start_ns, finish_ns, cpu_ns, runqueue_ns, peak_rss_kib;
-    uint64_t excused_ns, unanswered_ns, longest_thread_ns, lone_wait_ns;
+    uint64_t excused_ns, unanswered_ns, longest_thread_ns, init_wait_ns, early_wait_ns, lone_wait_ns;
 };
 
 /* What a command's process, or the zygote that forked it, tells the init over the command's socket. */

@@ -36,6 +36,7 @@ static void await_host(short event) {
         {init->channel, event, 0}, {child_signals, POLLIN, 0}, {shell_events, POLLIN, 0}, {size_events, POLLIN, 0}};
     if (poll(waits, COUNT(waits), -1) < 0 && errno != EINTR) die("poll");
     end_stall(stall);
+    note_needed();
     if (waits[3].revents) serve_size();
     if (waits[2].revents) read_shell_reports();
     if (waits[1].revents) take_child_signal();
@@ -105,6 +106,7 @@ static void take_own_network(void) {
 static bool obey(const struct frame_header *header, char *frame) {
     struct command *command = find_command(header->id);
     uint64_t now = monotonic_ns();
+    if (header->kind != FRAME_SAMPLE && header->kind != FRAME_START && header->kind != FRAME_PIN) note_needed();
     switch (header->kind) {
     case FRAME_INPUT: take_input(frame, header->length); return true;
     case FRAME_START: return !command && take_start(header->id, frame, header->length);
@@ -172,6 +174,9 @@ static bool serve_once(void) {
         if (command->exited && !command->reported) timeout_ms = LATE_SAMPLE_MS;
     }
     if (poll(waits, count, timeout_ms) < 0 && errno != EINTR) die("poll");
+    begin_turn();
+    for (int own = 1; own < OWN_WAITS; own++)
+        if (waits[own].revents) note_needed();
     if (waits[3].revents) serve_size();
 
     wait = waits + OWN_WAITS;
@@ -188,6 +193,7 @@ static bool serve_once(void) {
     free(waits);
     settle_commands();
     settle_shells();
+    end_turn();
     return connected;
 }
 

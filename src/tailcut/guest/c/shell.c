@@ -248,7 +248,7 @@ void interrupt_call(struct command *command) {
     flush_output(command);
     command->muted = true;
     if (command->exited) return;
-    command->usage.finish_ns = monotonic_ns();
+    note_finish(command, monotonic_ns());
     if (shell->state == SHELL_RUNNING) drop_running_call(shell);
     if (shell->state == SHELL_BUSY && since(monotonic_ns(), shell->changed_ns) > BUSY_TIMEOUT_NS) kill_shell(shell);
     end_call(shell, SIGKILL);

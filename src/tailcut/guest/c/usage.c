@@ -24,10 +24,9 @@ void begin_usage(struct command *command) {
     command->oom_kills_before = oom_kills();
     command->usage.lone_wait_ns = NOT_ALONE;
     command->started.at_ns = command->is_clone ? 0 : monotonic_ns();
-    command->began_alone = init->reports_lone_waits && !command->next && !has_children();
-    if (!command->began_alone) return;
-    command->last_pid_before = last_pid();
-    command->init_waited_before_ns = runqueue_ns(1);
+    command->began_alone = !command->next && !has_children();
+    if (command->began_alone && init->reports_lone_waits) command->last_pid_before = last_pid();
+    begin_delay(command);
 }
 
 void note_exit(struct command *command, const struct report *report) {
@@ -37,12 +36,11 @@ void note_exit(struct command *command, const struct report *report) {
     usage->wait_status = report->status;
     usage->peak_rss_kib = report->peak_rss_kib;
     if (command->timed_itself) return;
-    if (!usage->finish_ns || report->at_ns < usage->finish_ns) usage->finish_ns = report->at_ns;
+    note_finish(command, report->at_ns);
     usage->cpu_ns = members_cpu_ns(command);
     usage->runqueue_ns = report->runqueue_ns;
-    if (command->began_alone && last_pid() == command->last_pid_before + 1)
-        usage->lone_wait_ns = since(report->runqueue_ns, command->started.runqueue_ns) +
-                              since(runqueue_ns(1), command->init_waited_before_ns);
+    if (command->last_pid_before && last_pid() == command->last_pid_before + 1)
+        usage->lone_wait_ns = since(report->runqueue_ns, command->started.runqueue_ns) + usage->init_wait_ns;
 }
 
 int unread_bytes(int pipe) {
@@ -52,7 +50,7 @@ int unread_bytes(int pipe) {
 }
 
 /* A write joins the last page only if it fits there, so a pipe can refuse more when it is just over half full. */
-static bool may_be_full(int pipe) {
+bool may_be_full(int pipe) {
     if (pipe < 0) return false;
     int size = fcntl(pipe, F_GETPIPE_SZ);
     return unread_bytes(pipe) >= (size < 0 ? TERMINAL_READ_BYTES : size) / 2;
@@ -96,7 +94,11 @@ void send_usage(struct command *command, uint32_t kind, bool with_threads) {
     if (with_threads && !command->exited) for_each_member(command, note_thread_time, &command->usage.longest_thread_ns);
     if (command->paused_ns) pause_output(command, true);
     struct usage usage = command->usage;
-    if (!usage.finish_ns) usage.finish_ns = monotonic_ns();
+    if (!usage.finish_ns) {
+        if (is_backed_up(command)) note_needed();
+        usage.finish_ns = monotonic_ns();
+        usage.init_wait_ns = delay_ns(command);
+    }
     if (!command->exited && !command->timed_itself) usage.cpu_ns = members_cpu_ns(command);
     usage.start_ns = command->started.at_ns ? command->started.at_ns : usage.finish_ns;
     usage.cpu_ns = since(usage.cpu_ns, command->started.cpu_ns);

@@ -172,6 +172,7 @@ static const char *become_clone(const struct request *request, size_t *length) {
     PyOS_AfterFork_Child();
     struct report started = {.kind = REPORT_STARTED, .status = syscall(SYS_getpid)};
     if (start.header.flags & START_HELD) hold_until_go(reports, &started);
+    else started.runqueue_ns = waited_ns(started.status);
     send_report(reports, started);
     /* With this socket the job could forge its own exit status and times. */
     syscall(SYS_close, reports);

@@ -48,7 +48,8 @@ class Guest(Protocol):
     `proc_fd` is an open procfs in which `processes` and `threads` are folders. Its users' ids are below `id_count`.
     Where no cgroup has its limits, the host `polls_memory`, and each command gets a `process_rlimit` (else 0).
     `runs_when_idle` says that its threads use some CPU even with no command. One that `relays_connections` gives
-    the host a stream in pieces for each, where others give the socket itself.
+    the host a stream in pieces for each, where others give the socket itself. One that `uses_commands_cgroup` runs
+    them in the host's cgroup of that name, apart from its init.
     """
 
     channel: socket.socket
@@ -58,6 +59,7 @@ class Guest(Protocol):
     process_rlimit: int
     runs_when_idle: bool
     relays_connections: bool
+    uses_commands_cgroup: bool
     can_suspend: bool
 
     @property

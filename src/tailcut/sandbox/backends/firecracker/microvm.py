@@ -51,7 +51,7 @@ class MicroVM:
     """
 
     id_count = ID_COUNT
-    polls_memory = False
+    polls_memory = uses_commands_cgroup = False
     process_rlimit = 0
     runs_when_idle = relays_connections = can_suspend = True
 

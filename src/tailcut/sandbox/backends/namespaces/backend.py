@@ -52,6 +52,7 @@ class NamespacesGuest:
     """A namespace sandbox: `init` is a pidfd of its init, and `proc_fd` its own procfs."""
 
     runs_when_idle = relays_connections = can_suspend = False
+    uses_commands_cgroup = True
     return_launcher: Callable[[], Awaitable[None]] | None = None
 
     def __init__(
