@@ -11,7 +11,7 @@ from tailcut.api.errors import InputError, TooLargeError
 
 MAX_TEXT_BYTES = 256 << 20
 
-_ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
+_ENCODINGS = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252")
 _ZIP_START = b"PK\x03\x04"
 
 

@@ -181,7 +181,7 @@ class Monitor:
     def _wake(self, now: float) -> None:
         self._sleepers.discard(self)
         self._changed_at = self._active_at = now
-        self._sample_in(_SHORTEST_PAUSE_S if self._reservations.others_wait else 2 * _SHORTEST_PAUSE_S)
+        self._sample_in(_SHORTEST_PAUSE_S)
 
     def _sample_in(self, pause_s: float) -> None:
         if self._timer:
