@@ -5,6 +5,8 @@
 
 It sees this machine's /usr, the checkout, the virtual environment and the test data, read-only and at their own paths.
 `logs` is writable, and receives console.log. Everything else is in its memory. It shows behaviour, never speed.
+
+With TAILCUT_TEST_ARM64 set it is an arm64 host, whose /usr and virtual environment are arm64.py's.
 """
 
 import codecs
@@ -21,10 +23,11 @@ import tempfile
 import time
 from pathlib import Path
 
-from tests.emulated import assets
+from tests.emulated import arm64, assets
 from tests.support import BIN, REPO, missing, need_root, program
 
 USER_ID = 1000
+IS_ARM64 = bool(os.environ.get("TAILCUT_TEST_ARM64"))
 
 _HERE = Path(__file__).parent
 _EXIT = re.compile(r"@@exit (\d+)@@\n")
@@ -37,9 +40,19 @@ _GENERATED_IN_ETC = {
 }
 # Mitigations and the watchdogs only cost time here: emulated CPUs stall whenever this machine is busy.
 _KERNEL_ARGUMENTS = (
-    "console=ttyS0 root=files rootfstype=virtiofs rw init=/init panic=-1 oops=panic loglevel=5 mitigations=off nokaslr "
+    "root=files rootfstype=virtiofs rw init=/init panic=-1 oops=panic loglevel=5 mitigations=off nokaslr "
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable no_timer_check init_on_alloc=0 cryptomgr.notests "
-    "maxcpus=1 transparent_hugepage=madvise numa_balancing=disable kvm.report_ignored_msrs=0"
+    "transparent_hugepage=madvise numa_balancing=disable kvm.report_ignored_msrs=0"
+)
+_X86_MACHINE = (
+    *("qemu-system-x86_64", "-M", "q35", "-cpu", "EPYC,+svm,+npt,+topoext,check=off"),
+    *("-smp", "8,sockets=2,cores=2,threads=2"),
+    *("-append", f"{_KERNEL_ARGUMENTS} console=ttyS0 maxcpus=1"),
+)
+# Each of a guest's page faults flushes every CPU's TLB, so it has few.
+_ARM64_MACHINE = (
+    *("qemu-system-aarch64", "-M", "virt,virtualization=on,gic-version=3", "-cpu", "max,pauth=off,sve=off"),
+    *("-smp", "2,sockets=2", "-append", f"{_KERNEL_ARGUMENTS} console=ttyAMA0"),
 )
 
 
@@ -134,7 +147,7 @@ class EmulatedHost:
         for name in ("bin", "sbin", "lib", "lib64"):
             (root / name).symlink_to(f"usr/{name}")
         for name in _COPIED_FROM_ETC:
-            if (source := Path("/etc", name)).is_dir():
+            if (source := Path(arm64.root() if IS_ARM64 else "/", "etc", name)).is_dir():
                 shutil.copytree(source, root / "etc" / name, symlinks=True)
             elif source.exists():
                 shutil.copy(source, root / "etc")
@@ -150,28 +163,23 @@ class EmulatedHost:
             if folder.exists() and not any(map(folder.is_relative_to, shown)):
                 shown.append(folder)
         (root / "shares.txt").write_text("".join(f"ro {folder}\n" for folder in shown[1:]) + f"rw {self.logs}\n")
+        replaced = arm64.replacements(scratch) if IS_ARM64 else {}
+        (scratch / "replaced.txt").write_text("".join(f"{old} {new}\n" for old, new in replaced.items()))
 
     def _boot(self, scratch):
         self._lay_out(scratch)
-        kernel = assets.kernel_root()
+        kernel = arm64.root() if IS_ARM64 else assets.kernel_root()
+        usr = f"{kernel}/usr" if IS_ARM64 else f"{kernel}/usr:/usr"
         virtiofsd = next(filter(os.path.exists, _VIRTIOFSD), None) or missing("the program virtiofsd")
-        files = self._spawn("files", ["unshare", "--mount", "sh", _HERE / "export.sh", scratch, kernel, virtiofsd])
+        export = [_HERE / "export.sh", scratch, usr, kernel / "boot", virtiofsd]
+        files = self._spawn("files", ["unshare", "--mount", "sh", *export])
         self._await_socket(scratch / "files.sock", files)
 
+        qemu, *machine = _ARM64_MACHINE if IS_ARM64 else _X86_MACHINE
         command = [
-            program("qemu-system-x86_64"),
-            *(
-                "-accel",
-                "tcg,tb-size=1024",
-                "-cpu",
-                "EPYC,+svm,+npt,+topoext,check=off",
-                "-M",
-                "q35",
-                "-m",
-                self._memory_mb,
-            ),
-            *("-smp", "8,sockets=2,cores=2,threads=2", "-nodefaults", "-display", "none", "-no-reboot"),
-            *("-kernel", next(kernel.glob("boot/vmlinuz-*")), "-append", _KERNEL_ARGUMENTS),
+            *(program(qemu), *machine, "-accel", "tcg,tb-size=1024", "-m", self._memory_mb),
+            *("-nodefaults", "-display", "none", "-no-reboot"),
+            *("-kernel", next(kernel.glob("boot/vmlinuz-*"))),
             *("-serial", f"file:{self.logs}/console.log"),
             *("-chardev", f"socket,id=files,path={scratch}/files.sock"),
             *("-device", "vhost-user-fs-pci,chardev=files,tag=files"),
@@ -179,7 +187,7 @@ class EmulatedHost:
             *("-device", "virtio-serial-pci", "-device", "virtserialport,chardev=port"),
             *self._qemu_arguments,
         ]
-        for node, cpus in enumerate(["0-3", "4-7"]):
+        for node, cpus in enumerate(["0", "1"] if IS_ARM64 else ["0-3", "4-7"]):
             command += ["-object", f"memory-backend-memfd,id=node{node},size={self._memory_mb // 2}M,share=on"]
             command += ["-numa", f"node,nodeid={node},cpus={cpus},memdev=node{node}"]
         with socket.create_server(str(scratch / "port.sock"), family=socket.AF_UNIX) as listener:

@@ -4,11 +4,13 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from tailcut.api.settings import default_state_dir
 from tailcut.images.disk import pack_layers
 from tailcut.images.options import BuildOptions
 from tailcut.images.store import ImageStore
 from tests.contract.cpp_files import cpp_files
 from tests.emulated import assets
+from tests.emulated.host import IS_ARM64
 from tests.support import program
 
 DRIVE = assets.CACHE / "state.ext4"
@@ -41,17 +43,26 @@ def _pytest_files():
     return [str(path) for name in names if (path := Path("/usr/lib/python3/dist-packages", name)).exists()]
 
 
+def build_slim(store, name):
+    return store.build(name, BuildOptions(slim=True, add=["chroot", "stty", *cpp_files(), *_pytest_files()]))
+
+
 def prepare_drive():
-    """Makes the emulated host's /var/lib. Its state folder's default image is small, and packed already."""
+    """Makes the emulated host's /var/lib. Its state folder's default image is small, and packed already.
+
+    An arm64 host builds that image itself, by running this module.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         state = Path(scratch, "lib", "tailcut")
-        builder, store = ImageStore(Path(scratch, "state")), ImageStore(state)
-        _write_oci_layout(
-            builder.build("slim", BuildOptions(slim=True, add=["chroot", "stty", *cpp_files(), *_pytest_files()])),
-            Path(scratch, "layout"),
-        )
-        pack_layers(store.build("host", BuildOptions(source=f"{scratch}/layout")), state)
+        state.parent.mkdir()
+        if not IS_ARM64:
+            _write_oci_layout(build_slim(ImageStore(Path(scratch, "state")), "slim"), Path(scratch, "layout"))
+            pack_layers(ImageStore(state).build("host", BuildOptions(source=f"{scratch}/layout")), state)
         DRIVE.parent.mkdir(parents=True, exist_ok=True)
         DRIVE.unlink(missing_ok=True)
         layout = ["-t", "ext4", "-O", "^has_journal", "-E", "lazy_itable_init=1", "-d", state.parent]
         assets.output(program("mke2fs"), "-q", *layout, DRIVE, "32G")
+
+
+if __name__ == "__main__":
+    build_slim(ImageStore(default_state_dir()), "host")

@@ -28,15 +28,18 @@ mount -t cgroup2 -o nsdelegate,favordynmods cgroup2 /sys/fs/cgroup
 mount --make-rshared /
 echo "+cpuset +cpu +memory +pids" >/sys/fs/cgroup/cgroup.subtree_control
 echo emulated >/proc/sys/kernel/hostname
-modprobe -a kvm-amd overlay
+modprobe overlay
 ip link set lo up
-python3 -IS /etc/patch_early.py
-# The first and the last cpuset make the kernel patch itself too.
-mkdir /sys/fs/cgroup/held
-# Most such patches come during boot, which was on one CPU for that reason.
-for cpu in 1 2 3 4 5 6 7; do
-    echo 1 >/sys/devices/system/cpu/cpu$cpu/online
-done
+if [ "$(uname -m)" = x86_64 ]; then
+    modprobe kvm-amd
+    python3 -IS /etc/patch_early.py
+    # The first and the last cpuset make the kernel patch itself too.
+    mkdir /sys/fs/cgroup/held
+    # Most such patches come during boot, which was on one CPU for that reason.
+    for cpu in 1 2 3 4 5 6 7; do
+        echo 1 >/sys/devices/system/cpu/cpu$cpu/online
+    done
+fi
 
 set +e
 exec 3<>"$(echo /dev/vport*)"

@@ -8,7 +8,7 @@ import sys
 import time
 from typing import NamedTuple
 
-from tests.emulated.host import USER_ID, EmulatedHost, EmulationError, EmulatorBugError
+from tests.emulated.host import IS_ARM64, USER_ID, EmulatedHost, EmulationError, EmulatorBugError
 from tests.emulated.image import DRIVE, prepare_drive
 from tests.support import BIN, REPO
 
@@ -74,6 +74,8 @@ TOGETHER = [
 ]
 # These take CPUs away from everything else.
 ALONE = [Suite("whole-host", f"{PYTEST} tests/metal/whole_host")]
+# The others need SMT, systemd or x86-64's tools.
+ON_ARM64 = [suite for suite in TOGETHER if suite.name in ("contract-firecracker", "contract-namespaces-root")]
 
 
 def run_suites(host, suites):
@@ -100,6 +102,8 @@ def boot_and_run(stages):
     drive = "-drive", f"file={DRIVE},if=virtio,format=raw,cache=unsafe"
     with EmulatedHost(LOGS, memory_mb=12288, qemu_arguments=drive) as host:
         status, output = host.run(SET_UP)
+        if IS_ARM64 and not status:
+            status, output = host.run("python -m tests.emulated.image", env=ENVIRONMENT)
         if status:
             raise EmulationError(f"The emulated host's set-up failed:\n{output}")
         for suites in stages:
@@ -108,7 +112,8 @@ def boot_and_run(stages):
 
 def main(arguments):
     started = time.monotonic()
-    stages = [[Suite("chosen", f"{PYTEST} {shlex.join(arguments)}")]] if arguments else [TOGETHER, ALONE]
+    stages = [ON_ARM64] if IS_ARM64 else [TOGETHER, ALONE]
+    stages = [[Suite("chosen", f"{PYTEST} {shlex.join(arguments)}")]] if arguments else stages
     shutil.rmtree(LOGS, ignore_errors=True)
     _rewrite_assertions()
     try:
