@@ -12,6 +12,8 @@ TUNED = {
     "sys/fs/cgroup/cgroup.controllers": "cpuset cpu io memory pids",
     "sys/kernel/mm/ksm/run": "0",
     "sys/devices/system/cpu/smt/control": "on",
+    "sys/module/kvm/parameters/nx_huge_pages": "N",
+    "proc/self/mounts": "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate,favordynmods 0 0",
     GOVERNOR.format(0): "performance",
 }
 
@@ -40,6 +42,10 @@ def host(root, changes):
         ({"proc/self/limits": "Max open files  1024  4096  files"}, {"file limits": "warn"}),
         ({"proc/sys/fs/file-max": "8192"}, {"file limits": "warn"}),
         ({"sys/devices/system/cpu/smt/control": "forceoff"}, {"SMT": "warn"}),
+        ({"proc/self/mounts": "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0"}, {"microVM start": "warn"}),
+        ({"proc/self/mounts": "", "sys/module/kvm/parameters/nx_huge_pages": "never"}, {}),
+        ({"proc/self/mounts": "", "proc/sys/kernel/osrelease": "6.14.0-1010-aws"}, {}),
+        ({"sys/module/kvm/parameters/nx_huge_pages": None}, {"microVM start": "skip"}),
     ],
 )
 def test_each_setting_moves_its_own_check(tmp_path, changes, expected):

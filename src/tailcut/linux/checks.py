@@ -29,7 +29,7 @@ class Check:
 
 
 def host_checks(sysroot: Path = _ROOT) -> list[Check]:
-    checks = (_kernel, _controllers, _partitions, _swap, _ksm, _governor, _file_limits, _smt)
+    checks = (_kernel, _controllers, _partitions, _swap, _ksm, _governor, _file_limits, _smt, _microvm_start)
     return [check(sysroot) for check in checks]
 
 
@@ -125,6 +125,24 @@ def _file_limits(sysroot: Path) -> Check:
     if (system := read_int(sysroot / "proc/sys/fs/file-max")) is not None and system < _WANTED_SYSTEM_FILES:
         return Check("file limits", "warn", f"fs.file-max is {system}", "sudo sysctl -w fs.file-max=2097152")
     return Check("file limits", "pass", f"{found[1] if found else 'any number of'} open files")
+
+
+def _microvm_start(sysroot: Path) -> Check:
+    """KVM on x86-64 moves a thread into each new guest's cgroup (Firecracker's docs/prod-host-setup.md).
+
+    From Linux 6.0 such a move waits for RCU, and from 6.13 the thread is the VMM's own, and needs none.
+    """
+    name, nx_huge_pages = "microVM start", read_text(sysroot / "sys/module/kvm/parameters/nx_huge_pages")
+    if nx_huge_pages is None:
+        return Check(name, "skip", "x86-64's KVM isn't loaded")
+    is_favoured = "favordynmods" in (read_text(sysroot / "proc/self/mounts") or "")
+    if is_favoured or nx_huge_pages == "never" or not (6, 0) <= _release(sysroot)[1] < (6, 13):
+        return Check(name, "pass", "KVM needn't wait for RCU")
+    fix = (
+        "sudo mount -o remount,favordynmods /sys/fs/cgroup. Or load kvm with nx_huge_pages=never, if "
+        "/sys/devices/system/cpu/vulnerabilities/itlb_multihit says Not affected."
+    )
+    return Check(name, "warn", "KVM waits for RCU as it makes each guest", fix)
 
 
 def _smt(sysroot: Path) -> Check:
