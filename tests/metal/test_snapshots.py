@@ -69,7 +69,7 @@ def test_another_firecracker_or_host_gets_other_snapshots(host, monkeypatch):
     keys = [key()]
     assert keys == [host.factory.backend.host_key]
     module = "tailcut.sandbox.backends.firecracker.backend"
-    monkeypatch.setattr(f"{module}.version_of", lambda _: "1.16.1")
+    monkeypatch.setattr(f"{module}.version_of", lambda _: "1.99.0")
     keys.append(key())
     monkeypatch.setattr(f"{module}.read_field", lambda *_: "another CPU")
     keys.append(key())

@@ -28,9 +28,10 @@ class Ledger:
     """What has been promised to sandboxes and jobs, by all of a host's workers. Memory is in MiB.
 
     A running job has its whole limit reserved, since jobs that start small may all grow at once. An idle or open
-    namespace sandbox uses very little, and only needs its limit to be free when it starts. A microVM keeps every page
-    that it has touched, so it is reserved at its limit for life. So is every sandbox under an operator's budget, which
-    then takes the place of the first rule.
+    namespace sandbox uses very little, and only needs its limit to be free when it starts. A microVM counts at what
+    it holds, which the host's free memory shows, and a share of its limit to grow into. One that can't give memory back
+    is reserved at its limit for life. So is every sandbox under an operator's budget, which then takes the place of the
+    first rule.
     """
 
     def __init__(self, factory: SandboxFactory, table: Table) -> None:
@@ -38,7 +39,7 @@ class Ledger:
         settings = self._settings = factory.settings
         self.disks = DiskLedger(factory, table)
         self._reserve_mb = int(factory.memory.total_mb * _HOST_RESERVE)
-        self._reserves_for_life = settings.memory_mb is not None or factory.backend.reserves_memory
+        self._share = factory.backend.reserved_share if settings.memory_mb is None else 1.0
         self.budget_mb = settings.memory_mb or factory.memory.total_mb - self._reserve_mb
         self._available_mb = self._free_descriptors = self._launches = 0
         self._read_at = float("-inf")
@@ -47,8 +48,8 @@ class Ledger:
     def free_mb(self) -> int:
         """What one more sandbox could be promised now."""
         self._read()
-        total = self._table.total
-        return max(0, min(self._available_mb - total(Column.JOBS_MB), self.budget_mb - total(Column.SANDBOXES_MB)))
+        unpromised_mb = self._available_mb - self._promised_mb()
+        return max(0, min(unpromised_mb, self.budget_mb - self._table.total(Column.SANDBOXES_MB)))
 
     @property
     def largest_mb(self) -> int:
@@ -75,10 +76,10 @@ class Ledger:
         total = self._table.total
         if starting and total(Column.SANDBOXES) + len(starting) > self._settings.max_sandboxes:
             return f"The host holds its limit of {self._settings.max_sandboxes} sandboxes (max_sandboxes)."
-        for_life_mb = self.cost_mb(starting)
-        needed_mb = max(for_life_mb, self._job_cost_mb(job))
-        if needed_mb > max(0, self._available_mb - total(Column.JOBS_MB)) or (
-            starting and for_life_mb > self.budget_mb - total(Column.SANDBOXES_MB)
+        limits_mb = self.cost_mb(starting)
+        needed_mb = max(limits_mb, self._job_cost_mb(job))
+        if needed_mb > max(0, self._available_mb - self._promised_mb()) or (
+            starting and limits_mb > self.budget_mb - total(Column.SANDBOXES_MB)
         ):
             return f"The sandbox needs {needed_mb} MiB of memory, and {self.free_mb} are free."
         return self.disks.shortage(starting, disk_mb)
@@ -93,7 +94,7 @@ class Ledger:
         if self._table.workers > 1 and (
             total(Column.SANDBOXES) > self._settings.max_sandboxes
             or total(Column.SANDBOXES_MB) > self.budget_mb
-            or (self._job_cost_mb(job) and total(Column.JOBS_MB) > available_mb)
+            or ((self._job_cost_mb(job) or 0 < self._share < 1) and self._promised_mb() > available_mb)
             or self.disks.is_overbooked(job)
         ):
             self._count(starting, job, -1)
@@ -109,7 +110,7 @@ class Ledger:
 
     def count_paused(self, spec: SandboxSpec, sign: int) -> None:
         """A microVM holds no memory between a call with 1 and one with -1."""
-        self._table[Column.SANDBOXES_MB] -= sign * self.cost_mb([spec])
+        self._table[Column.SANDBOXES_MB] -= sign * self._for_life_mb([spec])
 
     def remove_job(self, specs: Sequence[SandboxSpec]) -> None:
         self._count((), specs, -1)
@@ -127,8 +128,8 @@ class Ledger:
             self._table[Column.JOBS_MB] += sign * self._job_cost_mb(job)
         if count := sign * len(sandboxes):
             self._table[Column.SANDBOXES] += count
-            if self._reserves_for_life:
-                self._table[Column.SANDBOXES_MB] += sign * self.cost_mb(sandboxes)
+            if self._share:
+                self._table[Column.SANDBOXES_MB] += sign * self._for_life_mb(sandboxes)
             self._available_mb -= count * _STARTING_MB
             self._free_descriptors -= count * _DESCRIPTORS_EACH
         # Last, so that a worker which sees the disk booked also sees the sandbox that will give it back.
@@ -146,6 +147,14 @@ class Ledger:
         except OSError:
             in_use = allowed
         self._free_descriptors = allowed - in_use - self._launches * _DESCRIPTORS_EACH
+
+    def _promised_mb(self) -> int:
+        """Of the host's free memory. A whole limit includes what is held, so it is set against the budget instead."""
+        total = self._table.total
+        return total(Column.JOBS_MB) + (total(Column.SANDBOXES_MB) if 0 < self._share < 1 else 0)
+
+    def _for_life_mb(self, specs: Sequence[SandboxSpec]) -> int:
+        return sum(int(self._share * self.cost_mb([spec])) for spec in specs)
 
     def _job_cost_mb(self, specs: Sequence[SandboxSpec]) -> int:
         return 0 if self._settings.memory_mb else self.cost_mb(specs)

@@ -116,14 +116,14 @@ class Guest(Protocol):
 
 
 class Backend(Protocol):
-    """A kind of sandbox. One that `reserves_memory` keeps every page that it touches, so it counts at its limit.
+    """A kind of sandbox. `reserved_share` is how much of its memory limit is set aside for as long as it lives.
 
     `disk_shortfall` has a sentence for what its disks lack on this host, if anything. A sandbox with a disk needs
     `disk_cache_mb` more in its cgroup, for page cache that the host can reclaim.
     """
 
     name: str
-    reserves_memory: bool
+    reserved_share: float
     has_disks: bool
     disk_shortfall: tuple[str, ...]
     disk_cache_mb: int

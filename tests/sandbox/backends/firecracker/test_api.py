@@ -1,6 +1,7 @@
 """Every request that tailcut can send, against the oldest and the newest API that it supports."""
 
 import asyncio
+import contextlib
 import inspect
 import json
 import re
@@ -20,6 +21,7 @@ REQUESTS = {
         *api.boot(vcpus=1, memory_mb=114, arguments="quiet", drives=[]),
         *api.boot(vcpus=api.MAX_VCPUS, memory_mb=65536, arguments="quiet", drives=["layer-0.disk", api.DISK]),
     ],
+    "balloon": api.balloon(),
     "snapshot": api.snapshot(),
     "restore": api.restore(),
 }
@@ -45,8 +47,10 @@ def validate(request, spec):
 
 @pytest.mark.parametrize("name", REQUESTS)
 def test_requests_are_valid(name, spec):
+    is_too_new = name == "balloon" and spec["info"]["version"] == "1.7.0"
     for request in REQUESTS[name]:
-        validate(request, spec)
+        with pytest.raises(jsonschema.ValidationError) if is_too_new else contextlib.nullcontext():
+            validate(request, spec)
 
 
 def test_no_source_of_requests_is_left_out():

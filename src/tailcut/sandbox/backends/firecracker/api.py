@@ -1,4 +1,4 @@
-"""Every request that tailcut sends to Firecracker. Each is valid from version 1.7 on."""
+"""Every request that tailcut sends to Firecracker. Each is valid from version 1.7 on, unless it says otherwise."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -48,6 +48,11 @@ def boot(*, vcpus: int, memory_mb: int, arguments: str, drives: Sequence[str]) -
         Request("PUT", "/vsock", {"guest_cid": _GUEST_CID, "uds_path": VSOCK}),
         Request("PUT", "/actions", {"action_type": "InstanceStart"}),
     ]
+
+
+def balloon() -> list[Request]:
+    """Has the guest report its free memory, which the VMM then gives back. Send it before `boot`. From version 1.14."""
+    return [Request("PUT", "/balloon", {"amount_mib": 0, "deflate_on_oom": False, "free_page_reporting": True})]
 
 
 def snapshot() -> list[Request]:

@@ -38,6 +38,7 @@ from tailcut.sandbox.backends.firecracker.programs import (
     find_kernel,
     find_programs,
     home,
+    version_numbers,
     version_of,
 )
 
@@ -54,6 +55,8 @@ _DEFAULT_TIMEOUT_S = 30.0
 # Imports and snapshots take as long as they are large, so they get a multiple of a guest's deadline.
 _PREPARING_TIMEOUT = 10
 _PROBE_TIMEOUT = 1 / 3
+# Room for a quarter of the open microVMs to grow to their limits at once, on top of what all of them hold.
+_GROWTH_SHARE = 0.25
 _KEPT_KERNELS = 4
 _KEPT_SNAPSHOTS = 16
 _CPU_FACTS = ("model name", "stepping", "microcode", "flags", "CPU implementer", "CPU part", "Features")
@@ -68,7 +71,7 @@ class FirecrackerBackend:
     """Runs each sandbox in a jailed microVM of its own."""
 
     name = "firecracker"
-    reserves_memory = has_disks = True
+    has_disks = True
     disk_shortfall: tuple[str, ...] = ()
     disk_cache_mb = 128
 
@@ -80,6 +83,9 @@ class FirecrackerBackend:
         self._settings = settings
         self._kernel = find_kernel(settings)
         self._version = version_of(self._programs)
+        self._reports_free_pages = version_numbers(self._version) >= (1, 14)
+        # Without those reports, a guest keeps every page that it has touched.
+        self.reserved_share = _GROWTH_SHARE if self._reports_free_pages else 1.0
         self._timeout_s = _timeout_from_environment()
         self._arguments = f"{_BOOT_ARGUMENTS} {os.environ.get('TAILCUT_BOOT_ARGS', '')}".strip()
         self._init = INIT.read_bytes()
@@ -244,7 +250,8 @@ class FirecrackerBackend:
             await jail.stage_disk(disk)
         jail.spawn(cgroup)
         names = [*drives, *([api.DISK] if disk else [])]
-        await jail.call(api.boot(vcpus=vcpus, memory_mb=memory_mb, arguments=self._arguments, drives=names))
+        requests = api.boot(vcpus=vcpus, memory_mb=memory_mb, arguments=self._arguments, drives=names)
+        await jail.call([*api.balloon(), *requests] if self._reports_free_pages else requests)
 
     async def _begin(self, jail: Jail, launch: Launch, drives: Drives, channel: socket.socket) -> MicroVM:
         with contextlib.ExitStack() as unless_sound:

@@ -15,7 +15,10 @@ from tailcut.sandbox.backends.firecracker import api
 from tailcut.sandbox.backends.firecracker.programs import KERNEL_FIX
 
 # Whichever of these a kernel has as modules. ext4 asks for crc32c by name, so it isn't among its dependencies.
-_MODULES = ("virtio_mmio", "virtio_blk", "vmw_vsock_virtio_transport", "overlay", "crc32c_generic", "ext4")
+_MODULES = (
+    *("virtio_mmio", "virtio_blk", "virtio_balloon", "vmw_vsock_virtio_transport"),
+    *("overlay", "crc32c_generic", "ext4"),
+)
 
 
 def write_boot_files(kernel: Path, init: bytes, folder: Path) -> None:

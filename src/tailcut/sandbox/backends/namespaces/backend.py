@@ -161,7 +161,7 @@ class NamespacesBackend:
     """Forks sandboxes from a launcher for each image, and keeps the zygotes that their Python jobs are cloned from."""
 
     name = "namespaces"
-    reserves_memory = False
+    reserved_share = 0.0
     disk_cache_mb = 0
 
     def __init__(self, settings: Settings, owner: Owner) -> None:
