@@ -65,9 +65,15 @@ class EmulatorBugError(EmulationError):
 
 
 class EmulatedHost:
-    """`shares` are further folders to show read-only. `qemu_arguments` can add a disk, say."""
+    """`shares` are further folders to show read-only. `qemu_arguments` can add a disk, say.
 
-    def __init__(self, logs, *, shares=(), memory_mb=6144, qemu_arguments=()):
+    Given a `cpu`, all of QEMU's threads run on that one. As it leaves a guest, QEMU 7.2 changes the CPU's pending
+    interrupts without the lock that its other threads take (do_vmexit in target/i386's svm_helper.c). So threads
+    that run at the same moment can lose an interrupt, or deliver a false one.
+    """
+
+    def __init__(self, logs, *, shares=(), memory_mb=6144, qemu_arguments=(), cpu=None):
+        self._cpu = cpu
         self.logs = Path(logs).resolve()
         self._shares = shares
         self._memory_mb = memory_mb
@@ -176,8 +182,9 @@ class EmulatedHost:
         self._await_socket(scratch / "files.sock", files)
 
         qemu, *machine = _ARM64_MACHINE if IS_ARM64 else _X86_MACHINE
+        pinning = () if self._cpu is None else (program("taskset"), "-c", self._cpu)
         command = [
-            *(program(qemu), *machine, "-accel", "tcg,tb-size=1024", "-m", self._memory_mb),
+            *(*pinning, program(qemu), *machine, "-accel", "tcg,tb-size=1024", "-m", self._memory_mb),
             *("-nodefaults", "-display", "none", "-no-reboot"),
             *("-kernel", next(kernel.glob("boot/vmlinuz-*"))),
             *("-serial", f"file:{self.logs}/console.log"),

@@ -1,26 +1,30 @@
-"""What `make test-metal` runs: one boot of the emulated host, and these pytest suites inside it."""
+"""What `make test-metal` runs: these pytest suites, in emulated hosts that have one of this machine's CPUs each."""
 
 import os
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from tests.emulated.host import IS_ARM64, USER_ID, EmulatedHost, EmulationError, EmulatorBugError
+from tests.emulated import assets
+from tests.emulated.host import IS_ARM64, USER_ID, EmulatedHost, EmulationError
 from tests.emulated.image import DRIVE, prepare_drive
 from tests.support import BIN, REPO
 
 LOGS = REPO / ".cache" / "test-metal"
 TIMEOUT_S = 3000
+_MOST_HOSTS = 2
 _SUITE_PATHS = ("tests/contract", "tests/metal", "tests/server/test_api.py")
 
-# A guest of the emulated host can, rarely, spin or have its CPU reset. Only a test that met that runs again, and says
-# so. A guest that tailcut's init or the kernel ends says so on its console, and its test just fails.
+# Under emulation a guest's kernel has, rarely, died of a triple fault, which no program in it can cause. Only a test
+# that met one runs again, and says so. A guest that hangs, or that tailcut's init ends, just fails its test.
 PYTEST = (
     "pytest -q -raR -p pytest_timeout -p no:cacheprovider --timeout=600 --durations=5 --basetemp=$(mktemp -d) "
-    "-p pytest_rerunfailures --reruns=1 --only-rerun=stopped.answering --only-rerun=triple.fault"
+    "-p pytest_rerunfailures --reruns=1 --only-rerun=triple.fault"
 )
 ENVIRONMENT = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
@@ -58,36 +62,18 @@ class Suite(NamedTuple):
     name: str
     command: str
 
-    def status(self):
-        """None until it has ended."""
-        path = LOGS / f"{self.name}.status"
-        return int(path.read_text()) if path.exists() and path.read_text() else None
 
-
-# Longest first, since they run side by side.
-TOGETHER = [
+# Longest first, since they run side by side. The last changes its whole host.
+SUITES = [
     Suite("contract-firecracker", f"{PYTEST} tests/contract"),
     Suite("microvms", f"{PYTEST} tests/metal --ignore tests/metal/whole_host"),
     Suite("api-firecracker", f"TAILCUT_POOL_SIZE=0 {PYTEST} tests/server/test_api.py"),
     Suite("contract-namespaces-root", f"{_NAMESPACES} {PYTEST} tests/contract"),
     Suite("contract-namespaces-user", f"{_AS_USER} '{_NAMESPACES} {PYTEST} tests/contract'"),
+    Suite("whole-host", f"{PYTEST} tests/metal/whole_host"),
 ]
-# These take CPUs away from everything else.
-ALONE = [Suite("whole-host", f"{PYTEST} tests/metal/whole_host")]
 # The others need SMT, systemd or x86-64's tools.
-ON_ARM64 = [suite for suite in TOGETHER if suite.name in ("contract-firecracker", "contract-namespaces-root")]
-
-
-def run_suites(host, suites):
-    """Runs as many at once as this machine has CPUs, and prints each as it ends."""
-    for suite in suites:
-        (LOGS / f"{suite.name}.sh").write_text(suite.command)
-    one = 'sh "$0.sh" >"$0.out" 2>&1; echo $? >"$0.status"; echo "== ${0##*/}"; cat "$0.out"'
-    stems = shlex.join(str(LOGS / suite.name) for suite in suites)
-    lanes = min(len(os.sched_getaffinity(0)), 4)
-    if suites:
-        text = f"printf '%s\\0' {stems} | xargs -0 -n1 -P{lanes} sh -c '{one}'"
-        host.run(text, env=ENVIRONMENT, timeout=TIMEOUT_S, echo=True)
+ON_ARM64 = [suite for suite in SUITES if suite.name in ("contract-firecracker", "contract-namespaces-root")]
 
 
 def _rewrite_assertions():
@@ -97,38 +83,43 @@ def _rewrite_assertions():
     subprocess.run(command, cwd=REPO, env=env, capture_output=True)
 
 
-def boot_and_run(stages):
-    prepare_drive()
-    drive = "-drive", f"file={DRIVE},if=virtio,format=raw,cache=unsafe"
-    with EmulatedHost(LOGS, memory_mb=12288, qemu_arguments=drive) as host:
-        status, output = host.run(SET_UP)
-        if IS_ARM64 and not status:
-            status, output = host.run("python -m tests.emulated.image", env=ENVIRONMENT)
-        if status:
-            raise EmulationError(f"The emulated host's set-up failed:\n{output}")
-        for suites in stages:
-            run_suites(host, [suite for suite in suites if suite.status() is None])
+def run_on_one_host(cpu, waiting):
+    """Boots a host on that CPU, and takes suites from `waiting` until none is left. Returns those that failed."""
+    logs, failed = LOGS / f"cpu{cpu}", []
+    with tempfile.NamedTemporaryFile(dir=DRIVE.parent) as disk:
+        assets.output("cp", "--sparse=always", DRIVE, disk.name)
+        drive = "-drive", f"file={disk.name},if=virtio,format=raw,cache=unsafe"
+        with EmulatedHost(logs, memory_mb=8192, qemu_arguments=drive, cpu=cpu) as host:
+            status, output = host.run(SET_UP)
+            if IS_ARM64 and not status:
+                status, output = host.run("python -m tests.emulated.image", env=ENVIRONMENT)
+            if status:
+                raise EmulationError(f"The emulated host's set-up failed:\n{output}")
+            for suite in waiting:
+                log = logs / f"{suite.name}.log"
+                text = f"sh -c {shlex.quote(suite.command)} >{shlex.quote(str(log))} 2>&1"
+                if host.run(text, env=ENVIRONMENT, timeout=TIMEOUT_S)[0]:
+                    failed.append(suite.name)
+                print(f"== {suite.name}\n{log.read_text(errors='replace')}", end="", flush=True)
+    return failed
 
 
 def main(arguments):
     started = time.monotonic()
-    stages = [ON_ARM64] if IS_ARM64 else [TOGETHER, ALONE]
-    stages = [[Suite("chosen", f"{PYTEST} {shlex.join(arguments)}")]] if arguments else stages
+    suites = [Suite("chosen", f"{PYTEST} {shlex.join(arguments)}")] if arguments else ON_ARM64 if IS_ARM64 else SUITES
+    cpus, waiting = sorted(os.sched_getaffinity(0))[: min(len(suites), _MOST_HOSTS)], iter(suites)
     shutil.rmtree(LOGS, ignore_errors=True)
     _rewrite_assertions()
+    prepare_drive()
     try:
-        try:
-            boot_and_run(stages)
-        except EmulatorBugError:
-            print("test-metal: QEMU crashed the emulated host. Booting again for the suites that hadn't ended.")
-            (LOGS / "console.log").rename(LOGS / "console.crashed")
-            boot_and_run(stages)
+        with ThreadPoolExecutor(len(cpus)) as hosts:
+            failed = [name for names in hosts.map(lambda cpu: run_on_one_host(cpu, waiting), cpus) for name in names]
     except EmulationError as error:
         return f"{error}\nLogs are in {LOGS}."
     finally:
-        DRIVE.unlink(missing_ok=True)
-    if failed := [suite.name for suites in stages for suite in suites if suite.status() != 0]:
-        return f"test-metal: {', '.join(failed)} failed. Logs, with the host's console, are in {LOGS}."
+        DRIVE.unlink()
+    if failed:
+        return f"test-metal: {', '.join(failed)} failed. Logs, with the hosts' consoles, are in {LOGS}."
     print(f"test-metal: every suite passed, in {time.monotonic() - started:.0f} s.")
     return 0
 
