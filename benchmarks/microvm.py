@@ -17,6 +17,7 @@ from tailcut.measure.records import percentile
 from tailcut.sandbox.factory import SandboxFactory
 
 JOB = Job("print(1)", timeout=600)
+IDLE_S = 15
 
 
 async def measure(spec: SandboxSpec, count: int, *, cold_boot: bool) -> float:
@@ -51,6 +52,24 @@ async def measure(spec: SandboxSpec, count: int, *, cold_boot: bool) -> float:
     return percentile(finished, 50)
 
 
+async def measure_burst(spec: SandboxSpec) -> None:
+    """Prints what a microVM holds after a job has used three quarters of its memory, and what is booked for it."""
+    factory = await SandboxFactory.open(Settings(backend="firecracker"))
+    try:
+        box, burst_mb = await factory.launch(spec, warm=True), spec.memory_mb * 3 // 4
+        result = await run_job(box, Job(f"b'x' * ({burst_mb} << 20)", timeout=600))
+        if result.outcome != "ok":
+            raise SystemExit(f"The job went wrong: {result}")
+        held_mb = [box.memory().private_dirty_kib / 1024]
+        await asyncio.sleep(IDLE_S)
+        held_mb.append(box.memory().private_dirty_kib / 1024)
+        limit_mb = spec.memory_mb + factory.backend.overhead_mb(spec.memory_mb)
+    finally:
+        await factory.aclose()
+    print(f"After a job of {burst_mb} MiB it holds {held_mb[0]:.0f} MiB, and {held_mb[1]:.0f} MiB {IDLE_S} s later.")
+    print(f"Of its limit of {limit_mb} MiB, {factory.backend.reserved_share * limit_mb:.0f} are set aside.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=16)
@@ -66,6 +85,7 @@ def main() -> None:
         print(f"microVMs: not measured. {reason}")
     else:
         print(f"A restore gives a first result {booted / restored:.1f} times as fast as a boot. There is no target.")
+        asyncio.run(measure_burst(spec))
 
 
 if __name__ == "__main__":

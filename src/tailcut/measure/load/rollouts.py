@@ -16,6 +16,7 @@ from tailcut.measure.workloads.base import Sample, Workload
 from tailcut.measure.workloads.site import EngineSite
 
 LEAST_ROLLOUTS = 20
+_ENOUGH_FOR_P99 = 100
 MOST_ROLLOUTS = 1_000_000
 # A job's files are in memory unless it names a size.
 _JOB_DISK_MB = 1024
@@ -107,7 +108,7 @@ class Driver:
             await asyncio.sleep(delay_s)
             while True:
                 now = time.monotonic() - began
-                if len(counted) >= max(count, LEAST_ROLLOUTS) and now >= each_s + duration_s:
+                if len(counted) >= max(min(count, _ENOUGH_FOR_P99), LEAST_ROLLOUTS) and now >= each_s + duration_s:
                     has_enough.set()
                 running.append(rollout := asyncio.ensure_future(self._rollout(next(indexes), began, now, room)))
                 if now >= each_s and not has_enough.is_set():
