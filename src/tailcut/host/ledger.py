@@ -19,7 +19,7 @@ _STARTING_MB = 4
 # More than a sandbox holds, even while it starts or runs a command.
 _DESCRIPTORS_EACH = PER_SANDBOX + 6
 # The rest are for connections, and for commands in open sandboxes.
-_DESCRIPTOR_SHARE = 0.75
+_DESCRIPTOR_SHARE = 0.8
 
 NO_DESCRIPTORS = "The host is near its limit of open files (ulimit -n), and each sandbox needs a few descriptors."
 
