@@ -4,9 +4,12 @@ import random
 from pathlib import Path
 
 import pytest
+from rich.console import Console
 
 from benchmarks.differential import CORES, busy_loops
+from tailcut.measure.load.figures import print_summary
 from tailcut.measure.load.rollouts import Rollout
+from tailcut.measure.load.sweep import HEADINGS
 from tailcut.measure.load.verdict import Judge, Level
 from tests.server.agents import serving
 from tests.support import tailcut
@@ -45,6 +48,19 @@ def test_a_wall_gets_the_cause_that_was_planted(alone, loaded, cause):
     levels = [Level(2, False, rollouts(**alone)), Level(4, False, rollouts(**alone | loaded))]
     verdict = Judge(rollouts(**alone), vcpus=2).verdict(levels)
     assert (verdict["cause"], verdict["wall"], verdict["recommended"]) == ((cause, 4, 2) if cause else (None, None, 4))
+
+
+@pytest.mark.parametrize(("cpu_ms", "cause"), [(100, "cpu"), (20, "work")])
+def test_unscheduled_work_that_slows_on_full_cpus_is_waiting_for_them(cpu_ms, cause):
+    alone, loaded = (rollouts(cpu_ms=cpu_ms, sleep_ms=ms - cpu_ms) for ms in (100, 200))
+    assert Judge(alone, vcpus=2, is_scheduled=False).verdict([Level(4, False, loaded)])["cause"] == cause
+
+
+def test_a_narrow_terminal_cuts_no_figure_short():
+    cell = dict.fromkeys(HEADINGS, 123456789.0)
+    console = Console(width=60, record=True)
+    print_summary({"warnings": [], "cells": [cell], "reason": ""}, HEADINGS, console)
+    assert "123456.79" in (text := console.export_text()) and "…" not in text
 
 
 def load(*flags):

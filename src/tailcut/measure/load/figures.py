@@ -19,7 +19,6 @@ from tailcut.measure.tables import write_csv
 # 1: the first format.
 FORMAT_VERSION = 1
 
-_WIDEST = 120
 _SUMMARY = "summary.json"
 _SAMPLES = "samples.csv"
 
@@ -59,10 +58,12 @@ def print_summary(summary: Mapping[str, Any], headings: Mapping[str, str], conso
             console.print(f"\n{printable(series['title'])}", soft_wrap=True)
         table, names = Table(box=None, pad_edge=False), [name for name in headings if name in series["cells"][0]]
         for name in names:
-            table.add_column(headings[name], justify="right")
+            # In a narrow terminal a heading wraps, and no figure is cut short.
+            words = [*headings[name].split(), *(_shown(name, cell[name]) for cell in series["cells"])]
+            table.add_column(headings[name], justify="right", min_width=max(map(len, words)))
         for cell in series["cells"]:
             table.add_row(*(_shown(name, cell[name]) for name in names))
-        console.print(table, width=max(console.width, _WIDEST))
+        console.print(table, crop=False)
     for series in every:
         console.print(
             "\n" + printable(": ".join(filter(None, [series.get("title"), series["reason"]]))), soft_wrap=True

@@ -38,8 +38,8 @@ HEADINGS = {
     "failed": "failed",
     "p50_us": "p50 ms",
     "p99_us": "p99 ms",
-    "slowdown_p50": "p50/alone",
-    "slowdown_p99": "p99/alone",
+    "slowdown_p50": "p50 / alone",
+    "slowdown_p99": "p99 / alone",
     "work_cpu_share": "work's CPU",
 }
 
@@ -150,7 +150,8 @@ class LoadSweep:
     ) -> None:
         spec, workload = self._spec, self._workloads.get(axes["model_wait"], self._workload)
         await workload.rehearse(target.site, target.image)
-        driver, judge = Driver(target.site, workload, sandbox, self._tasks, spec.seed), Judge(alone, target.vcpus)
+        driver = Driver(target.site, workload, sandbox, self._tasks, spec.seed)
+        judge = Judge(alone, target.vcpus, is_scheduled=axes["config"] != "A")
         model_s = statistics.fmean(sum(workload.waits(seed)) for seed in range(100))
         each_s = model_s + statistics.fmean(rollout.latency_us + rollout.destroy_us for rollout in alone) / 1e6
         is_rate = bool(spec.rates) or not (spec.live or workload.turns)

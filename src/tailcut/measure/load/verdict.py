@@ -28,6 +28,8 @@ KEPT_UP_SHARE = 0.95
 
 # Below this share of the vCPUs, the work can't be what fills a full host.
 _WORKS_SHARE = 0.5
+# From this share on, the work and tailcut together leave no vCPU idle.
+_FULL_SHARE = 0.7
 _PARTS: Mapping[Cause, Callable[[Rollout], float]] = {
     "cpu": lambda each: each.queue_us + each.contended_us,
     "work": lambda each: each.running_us - each.contended_us,
@@ -72,8 +74,8 @@ class Judge:
     the step that a trainer waits for.
     """
 
-    def __init__(self, alone: Sequence[Rollout], vcpus: int) -> None:
-        self._alone, self._vcpus = alone, vcpus
+    def __init__(self, alone: Sequence[Rollout], vcpus: int, *, is_scheduled: bool = True) -> None:
+        self._alone, self._vcpus, self._is_scheduled = alone, vcpus, is_scheduled
         self._timed = [rollout for rollout in alone if rollout.is_timed]
         by_task = defaultdict(list)
         for rollout in self._timed:
@@ -152,12 +154,17 @@ class Judge:
         is_slower = sum(growth.values()) > (SLOWDOWN_LINE - 1) * _mean(self._timed, lambda each: each.latency_us)
         if not is_slower and _mean(level.timed, lambda each: each.wait_us) > growth[grown]:
             return "places"
-        if grown == "work":
+        if grown == "work" and not self._is_queueing_for_cpus(level, growth["work"]):
             return grown
         if self._cpu_share(level) >= _WORKS_SHARE:
             return "cpu"
         wanted_us = _mean(level.timed, lambda each: _PARTS["cpu"](each) + _PARTS["overhead"](each) + each.cpu_us)
         return "overhead" if level.throughput * wanted_us / 1e6 >= self._vcpus else grown
+
+    def _is_queueing_for_cpus(self, level: Level, slower_us: float) -> bool:
+        """Unscheduled, only a command's first thread reports its wait, so its children's look like slower work."""
+        more_cpu_us = _mean(level.timed, lambda each: each.cpu_us) - _mean(self._timed, lambda each: each.cpu_us)
+        return not self._is_scheduled and self._cpu_share(level) >= _FULL_SHARE and more_cpu_us < slower_us / 2
 
 
 def _mean(rollouts: Sequence[Rollout], part: Callable[[Rollout], float]) -> float:
