@@ -47,6 +47,8 @@ def relay(number):
 os.write(pipes[0][1], b"x"); in_children(4, relay)""",
     "output": "time.sleep(NEED / 2); print('x' * 2_000_000); spin(NEED / 2 - time.thread_time())",
     "progress lines": "for line in range(20): time.sleep(NEED / 20); print(line, flush=True)",
+    "memory watch": """
+for _ in range(5): open("/proc/meminfo").read(); os.sysconf("SC_PHYS_PAGES"); time.sleep(NEED / 5)""",
     "wide": "in_children(2, lambda _: spin(NEED))",
     "wide, one thread": "spin(NEED)",
 }

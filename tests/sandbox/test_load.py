@@ -75,6 +75,16 @@ def test_load_changes_no_verdict_of_any_shape(exact):
     ] == []
 
 
+def test_a_sleeper_that_stirs_the_init_is_charged_all_its_sleep(exact):
+    """The init refreshes /proc/meminfo after a read, and reaps orphans. Nobody waits for either."""
+    scripts = [f"for i in $(seq 30); do {stir}; sleep 0.1; done" for stir in ("cat /proc/meminfo", "(true &)")]
+    jobs = [Job(script, language="bash", timeout=2.96) for script in scripts * 2]
+    with tailcut.connect(backend="namespaces", max_running=32) as host, contextlib.ExitStack() as stack:
+        for _ in range(7 * min(4, differential.CORES)):
+            stack.enter_context(host.sandbox()).start("while :; do :; done", timeout=120)
+        assert [result.outcome for result in host.run_group(jobs).results] == ["timeout"] * len(jobs)
+
+
 @pytest.mark.parametrize(
     "work",
     [

@@ -1,8 +1,8 @@
 /* The init's own waits for a CPU. The host takes a wait off a command's time only if the command was held up by it.
  *
- * A turn is needed if it does anything that a command may have been blocked on. One that takes a line of output, or
- * answers the host, holds nobody up. A needed turn's waits count, and so do those of the turn before it, unless the
- * init slept in between.
+ * A turn is needed if it does anything that a command may have been blocked on. One that takes a line of output,
+ * answers the host, reaps an orphan or refreshes /proc/meminfo holds nobody up. A needed turn's waits count, and so do
+ * those of the turn before it, unless the init slept in between.
  */
 #include <fcntl.h>
 #include <sched.h>
@@ -29,8 +29,7 @@ static uint64_t waited_ns(void) {
     static int schedstat = -1;
     char text[96] = "";
     if (schedstat < 0) schedstat = open("/proc/1/schedstat", O_RDONLY | O_CLOEXEC);
-    const char *second_field = pread(schedstat, text, sizeof text - 1, 0) > 0 ? strchr(text, ' ') : NULL;
-    return second_field ? strtoull(second_field, NULL, 10) : 0;
+    return pread(schedstat, text, sizeof text - 1, 0) > 0 ? parse_schedstat(text).waited_ns : 0;
 }
 
 /* For how long, at most, the commands have had nothing to run since the last call. Only on one CPU is that known. */

@@ -137,6 +137,10 @@ void for_each_thread(thread_visitor *visit, void *context);
 const char *read_stat(pid_t pid, char *text, size_t capacity);
 /* As ps shows it, or 0 once it is gone. */
 char thread_state(pid_t thread);
+struct schedstat {
+    uint64_t ran_ns, waited_ns;
+};
+struct schedstat parse_schedstat(const char *text);
 uint64_t thread_cpu_ns(pid_t thread);
 /* The time that process `pid` (0 for this one) has waited for a CPU. */
 uint64_t runqueue_ns(pid_t pid);

@@ -39,17 +39,21 @@ char thread_state(pid_t thread) {
     return fields ? *fields : 0;
 }
 
-static uint64_t read_schedstat(pid_t thread, bool waited) {
-    char path[32], text[96], *rest;
-    snprintf(path, sizeof path, "/proc/%d/schedstat", thread);
-    if (!read_text(path, text, sizeof text)) return 0;
+struct schedstat parse_schedstat(const char *text) {
+    char *rest;
     uint64_t ran_ns = strtoull(text, &rest, 10);
-    return waited ? strtoull(rest, NULL, 10) : ran_ns;
+    return (struct schedstat){ran_ns, strtoull(rest, NULL, 10)};
 }
 
-uint64_t thread_cpu_ns(pid_t thread) { return read_schedstat(thread, false); }
+static struct schedstat read_schedstat(pid_t thread) {
+    char path[32], text[96];
+    snprintf(path, sizeof path, "/proc/%d/schedstat", thread);
+    return parse_schedstat(read_text(path, text, sizeof text) ? text : "");
+}
 
-uint64_t runqueue_ns(pid_t pid) { return read_schedstat(pid ? pid : getpid(), true); }
+uint64_t thread_cpu_ns(pid_t thread) { return read_schedstat(thread).ran_ns; }
+
+uint64_t runqueue_ns(pid_t pid) { return read_schedstat(pid ? pid : getpid()).waited_ns; }
 
 uint64_t rusage_ns(const struct rusage *usage) {
     return (usage->ru_utime.tv_sec + usage->ru_stime.tv_sec) * 1000000000ull +

@@ -175,8 +175,7 @@ static bool serve_once(void) {
     }
     if (poll(waits, count, timeout_ms) < 0 && errno != EINTR) die("poll");
     begin_turn();
-    for (int own = 1; own < OWN_WAITS; own++)
-        if (waits[own].revents) note_needed();
+    if (waits[2].revents || waits[4].revents) note_needed();
     if (waits[3].revents) serve_size();
 
     wait = waits + OWN_WAITS;

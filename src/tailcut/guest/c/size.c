@@ -29,7 +29,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "init.h"
+#include "command.h"
 #include "size.h"
 
 #ifndef SECCOMP_USER_NOTIF_FLAG_CONTINUE
@@ -252,6 +252,7 @@ static bool give_sysinfo(const struct seccomp_notif *call) {
 static void take_call(void) {
     struct seccomp_notif call = {0};
     if (ioctl(calls, SECCOMP_IOCTL_NOTIF_RECV, &call) < 0) return;
+    note_needed();
     /* The kernel has the right error for a bad address. */
     unsigned flags = give_sysinfo(&call) ? 0 : SECCOMP_USER_NOTIF_FLAG_CONTINUE;
     ioctl(calls, SECCOMP_IOCTL_NOTIF_SEND, &(struct seccomp_notif_resp){.id = call.id, .flags = flags});
