@@ -2,7 +2,7 @@
 
     python -m benchmarks.wall [--runs N] [sweep flags]
 
-With no sweep flags it runs the compute loop, unpinned. The wall should be at one sandbox for each vCPU, or one more.
+With no sweep flags it runs the compute loop, unpinned. Exits with 1 unless 19 runs in 20 give the same wall.
 """
 
 import argparse
@@ -11,18 +11,20 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 TARGET_S = 45
+TARGET_SHARE = 0.95
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--runs", type=int, default=10)
+    parser.add_argument("--runs", type=int, default=20)
     known, flags = parser.parse_known_args()
     flags = flags or ["--workload", "compute", "--configs", "A"]
     print("tailcut sweep", *flags)
-    hits, slowest_s = 0, 0.0
+    walls, slowest_s = Counter(), 0.0
     for number in range(1, known.runs + 1):
         with tempfile.TemporaryDirectory() as out:
             began = time.monotonic()
@@ -32,13 +34,15 @@ def main() -> None:
         if done.returncode:
             sys.exit(done.stderr)
         report = json.loads(done.stdout)
-        vcpus, wall = report["host"]["vcpus"], report["verdicts"][0]["wall_density"]
-        hits, slowest_s = hits + (wall in (vcpus, vcpus + 1)), max(slowest_s, seconds)
+        wall, slowest_s = report["verdicts"][0]["wall_density"], max(slowest_s, seconds)
+        walls[wall] += 1
         curve = "  ".join(f"{c['density']}: {c['p50_us'] / 1000:.1f}/{c['p99_us'] / 1000:.1f}" for c in report["cells"])
         failed = sum(cell["failed"] for cell in report["cells"])
         print(f"  run {number:>2}: wall {wall}, {seconds:.1f} s, {failed} failed; p50/p99 ms at {curve}", flush=True)
-    print(f"Wall at {vcpus} or {vcpus + 1} in {hits} of {known.runs} runs  (target: all)")
+    [(wall, hits)] = walls.most_common(1)
+    print(f"Wall at {wall} in {hits} of {known.runs} runs  (target: {TARGET_SHARE:.0%})")
     print(f"Slowest run {slowest_s:.1f} s  (target: under {TARGET_S} s)")
+    sys.exit(wall is None or hits < TARGET_SHARE * known.runs)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ import pytest
 
 from tailcut.api.errors import InputError
 from tailcut.measure.analysis import Demand, analyse, recommend, render_text, to_json
-from tailcut.measure.records import Cell, HostCpu, OthersUse
+from tailcut.measure.records import Cell, HostCpu, OthersUse, read_run
 from tests.measure.analysis.made import MS, run_of, save, trial
 
 
@@ -58,3 +58,41 @@ def test_a_verdict_beside_known_load_can_be_asked_for(tmp_path):
     assert report.verdicts[0].wall_density == 3
     assert any("only beside the same load" in warning for warning in report.warnings)
     assert recommend(save(replace(run, plan=replace(run.plan, allow_busy_host=True)), tmp_path)).density == 2
+
+
+def run_with_tail(*, slow, used_us, waited=True, steady_us=0):
+    """At density 2, one sample of each round in `slow` takes 4 ms more than its 7. Others use `used_us` in `slow`."""
+    trials = []
+    for repeat in range(5):
+        late = np.zeros((60, 2), int)
+        late[slow, 0] = 4 * MS
+        used = np.full(60, steady_us)
+        used[slow] += used_us
+        for density, extra in ((1, np.zeros(60)), (2, late.ravel()), (3, np.tile([0, 4 * MS, 7 * MS], 60))):
+            others = OthersUse(elapsed_us=1_000_000, by_round_us=tuple(used.tolist()))
+            columns = {"runqueue_ns": extra * waited, "facts": {"others": others}}
+            trials.append(trial(Cell("A", density), 7 * MS + extra, repeat=repeat, vcpus=2, **columns))
+    return run_of(trials)
+
+
+FEW, ALL = slice(0, 60, 10), slice(None)
+
+
+@pytest.mark.parametrize(
+    ("tail", "wall"),
+    [
+        ({"slow": FEW, "used_us": 5000}, 3),
+        ({"slow": FEW, "used_us": 0}, 2),
+        ({"slow": FEW, "used_us": 1000}, 2),
+        ({"slow": FEW, "used_us": 5000, "waited": False}, 2),
+        ({"slow": FEW, "used_us": 0, "steady_us": 4000}, 2),
+        ({"slow": FEW, "used_us": 50_000}, 2),
+        ({"slow": ALL, "used_us": 4000}, 2),
+    ],
+    ids=["bursts", "nobody", "small bursts", "no wait", "steady use", "busy on other CPUs", "every round"],
+)
+def test_a_tail_is_no_wall_only_where_bursts_account_for_it(tmp_path, tail, wall):
+    report = to_json(analyse(read_run(save(run_with_tail(**tail), tmp_path))))
+    assert report["verdicts"][0]["wall_density"] == wall
+    assert report["cells"][1]["p99_us"] == 11_000
+    assert any("bursts of other programs" in warning for warning in report["warnings"]) == (wall == 3)

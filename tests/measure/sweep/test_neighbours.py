@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tailcut.measure.sweep.neighbours import others_cpu_us, read_cpu_use
+from tailcut.measure.sweep.neighbours import NeighbourMeter, others_cpu_us, read_cpu_use
 
 TICK_US = 1_000_000 // os.sysconf("SC_CLK_TCK")
 SWEEP = 10
@@ -73,3 +73,21 @@ def test_the_real_proc_gives_a_childs_time_to_the_sweep():
     before = own_ticks()
     subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.2: pass"], check=True)
     assert (own_ticks() - before) * TICK_US >= 150_000
+
+
+def test_a_round_has_the_time_of_a_real_program_outside_the_sweep():
+    """The shell ends at once, so its child is no descendant of ours."""
+    code = "import time\nprint(flush=True); input(); until = time.process_time() + 0.05\n"
+    code += "while time.process_time() < until: pass\nprint(flush=True); input()"
+    argv = ["sh", "-c", 'exec 3<&0; "$0" -c "$1" <&3 &', sys.executable, code]
+    with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as other:
+        other.wait()
+        other.stdout.readline()
+        meter = NeighbourMeter([0])
+        meter.begin_round()
+        other.stdin.write(b"\n")
+        other.stdout.readline()
+        meter.end_round(0)
+        other.stdin.write(b"\n")
+    [used_us] = meter.use.by_round_us
+    assert used_us >= 40_000

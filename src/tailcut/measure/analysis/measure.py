@@ -3,11 +3,13 @@
 import functools
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from tailcut.api.wall import GROUP_SIZES, rank
 from tailcut.measure.analysis.causes import Explainer, waiting_share
+from tailcut.measure.analysis.neighbours import waits_behind_bursts
 from tailcut.measure.analysis.results import CellResult, Source, Summary
 from tailcut.measure.analysis.samples import OK, Samples, TaskMedians, count_flips
 from tailcut.measure.analysis.stats import Array, Estimate, Resampler, Shape, expected_slowest
@@ -98,15 +100,14 @@ class Series:
         blocks, ordered = resampler.blocks[samples.timed], np.sort(latency[samples.timed])
         shape = resampler.shape(blocks, latency[samples.timed]) if len(ordered) else None
 
-        values, judged_blocks = self._judged_values(samples, blocks, is_base=is_base)
-        judged = (resampler.shape(judged_blocks, values) if len(values) else None) if self.basis else shape
-        evidence = Evidence(
-            judged,
-            resampler.share(resampler.blocks, status != OK),
-            (lambda times: resampler.share(judged_blocks, values > times * judged.p50.value)) if judged else None,
-            len(samples),
-            functools.cache(lambda: self._stretch(samples, resampler)),
-        )
+        clock = samples.clock(self._clock)
+
+        def undisturbed() -> Evidence | None:
+            waits = waits_behind_bursts(trials, self._source.run.provenance)
+            return None if waits is None else self._evidence(samples, resampler, np.maximum(clock - waits, 0))
+
+        evidence = self._evidence(samples, resampler, clock, None if self.basis else shape)
+        evidence = replace(evidence, undisturbed=undisturbed)
         if is_base:
             self.rule = Rule(evidence)
 
@@ -119,7 +120,7 @@ class Series:
             samples=len(ordered),
             failed=int(np.count_nonzero(status != OK)),
             latency=shape,
-            judged=judged,
+            judged=evidence.shape,
             crossings=self.rule.crossings(evidence) if cell.density > self._base_cell.density else (),
             statuses={name: int(n) for name, n in zip(STATUSES, np.bincount(status), strict=False) if n},
             flipped=count_flips(samples, self._base),
@@ -135,23 +136,27 @@ class Series:
             trials=trials,
         )
 
-    def _judged_values(self, samples: Samples, blocks: Array, *, is_base: bool) -> tuple[Array, Array]:
-        values = samples.clock(self._clock)[samples.timed]
+    def _evidence(self, samples: Samples, resampler: Resampler, clock: Array, shape: Shape | None = None) -> Evidence:
+        """`clock` has each sample's time. `shape` spares working out the judged one, where it is known."""
+        values, blocks = self._judged_values(samples, clock[samples.timed], resampler.blocks[samples.timed])
+        judged = shape or (resampler.shape(blocks, values) if len(values) else None)
+        return Evidence(
+            judged,
+            resampler.share(resampler.blocks, samples["status"] != OK),
+            (lambda times: resampler.share(blocks, values > times * judged.p50.value)) if judged else None,
+            len(samples),
+            functools.cache(lambda: _stretch(samples, resampler, clock)),
+        )
+
+    def _judged_values(self, samples: Samples, values: Array, blocks: Array) -> tuple[Array, Array]:
         if not self._medians:
             return values, blocks
-        if is_base and self._tasks_repeat:
+        if samples is self._base and self._tasks_repeat:
             usual = self._medians.of_the_others()
         else:
             usual = self._medians.of(samples.tasks[samples.timed])
         known = usual > 0
         return values[known] / usual[known], blocks[known]
-
-    def _stretch(self, samples: Samples, resampler: Resampler) -> Shape | None:
-        cpu = samples["cpu_ns"]
-        known = samples.timed & (cpu > 0)
-        if not known.any() or not samples.has("cpu_ns"):
-            return None
-        return resampler.shape(resampler.blocks[known], samples.clock(self._clock)[known] / cpu[known])
 
     def _pace(
         self, samples: Samples, resampler: Resampler, density: int | None
@@ -169,6 +174,14 @@ class Series:
         np.maximum.at(steps, numbers, seconds)
         throughput = passed / resampler.total(resampler.blocks[firsts], steps)
         return float(steps.mean()) * 1e9, Estimate(throughput.value) if resampler.independent else throughput
+
+
+def _stretch(samples: Samples, resampler: Resampler, clock: Array) -> Shape | None:
+    cpu = samples["cpu_ns"]
+    known = samples.timed & (cpu > 0)
+    if not known.any() or not samples.has("cpu_ns"):
+        return None
+    return resampler.shape(resampler.blocks[known], clock[known] / cpu[known])
 
 
 def judge_summaries(summaries: Sequence[Summary], *, has_densities: bool) -> tuple[list[CellResult], Rule]:

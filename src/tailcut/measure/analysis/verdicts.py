@@ -132,4 +132,11 @@ def _doubts(before_wall: Sequence[CellResult], rule: Rule) -> Iterable[str]:
             "didn't, so that isn't a wall. Something else may have been running."
         )
     if before_wall and (last := before_wall[-1]).crossings:
-        yield f"At density {last.density}, {last.crossings[0]}, but chance could explain it. More repeats would tell."
+        if by_bursts := [crossing for crossing in last.crossings if crossing.by_bursts]:
+            yield (
+                f"At density {last.density}, {by_bursts[0]}, but short bursts of other programs could explain it. "
+                "For the flattest tail, leave them a CPU."
+            )
+        else:
+            crossing = last.crossings[0]
+            yield f"At density {last.density}, {crossing}, but chance could explain it. More repeats would tell."

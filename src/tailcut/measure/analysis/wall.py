@@ -1,7 +1,7 @@
 """The rule that finds the wall. It sees only measurements: no density, ratio or count of CPUs."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,8 @@ _CPU_BOUND_STRETCH = 2
 class Evidence:
     """What the rule knows of a cell. `share_above(x)` is the share of its samples over x times its median.
 
-    `stretch()` is the shape of each sample's time over its CPU time, where that was recorded.
+    `stretch()` is the shape of each sample's time over its CPU time, where that was recorded. `undisturbed()` is the
+    same cell less the waits that other programs' bursts may have caused, where those were.
     """
 
     shape: Shape | None
@@ -26,16 +27,18 @@ class Evidence:
     share_above: Callable[[float], Estimate] | None = None
     count: int = 0
     stretch: Callable[[], Shape | None] = lambda: None
+    undisturbed: Callable[[], "Evidence | None"] = lambda: None
 
 
 @dataclass(frozen=True, slots=True)
 class Crossing:
-    """A figure beyond its line. It is `certain` if chance can't explain that."""
+    """A figure beyond its line. It is `certain` if neither chance nor other programs' bursts can explain that."""
 
     figure: str
     value: float
     line: float
     certain: bool
+    by_bursts: bool = False
 
     def __str__(self) -> str:
         if self.figure == FAILURES:
@@ -67,6 +70,17 @@ class Rule:
         self._base_shares = {name: base.share_above(line) for name, line in self.lines.items() if base.share_above}
 
     def crossings(self, cell: Evidence) -> list[Crossing]:
+        found = self._crossings(cell)
+        if not any(crossing.certain for crossing in found) or not (undisturbed := cell.undisturbed()):
+            return found
+        # With every CPU taken, a daemon's 1% of a CPU is all in the slowest 1% of samples.
+        standing = {crossing.figure for crossing in self._crossings(undisturbed) if crossing.certain}
+        return [
+            replace(each, certain=False, by_bursts=True) if each.certain and each.figure not in standing else each
+            for each in found
+        ]
+
+    def _crossings(self, cell: Evidence) -> list[Crossing]:
         found = []
         if cell.shape and self._base.shape and self._base.shape.p50.value:
             slowdown = cell.shape.p50 / self._base.shape.p50

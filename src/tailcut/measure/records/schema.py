@@ -115,10 +115,14 @@ class Pressure:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class OthersUse:
-    """The CPU time that other programs used on the sweep's CPUs, in the `elapsed_us` that measured rounds took."""
+    """The CPU time that other programs used on the sweep's CPUs, in the `elapsed_us` that measured rounds took.
+
+    `by_round_us` has an entry for each of those rounds. It is finer, but counts their time on any CPU.
+    """
 
     cpu_us: Count = 0
     elapsed_us: Count = 0
+    by_round_us: tuple[Count, ...] = ()
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

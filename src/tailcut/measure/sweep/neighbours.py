@@ -8,9 +8,9 @@ includes the kernel's threads, which tear down its namespaces and write its file
 import os
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,6 +19,7 @@ from tailcut.measure.records import OthersUse
 Owner = Literal["sweep", "kernel", "other"]
 
 _PF_KTHREAD = 0x0020_0000  # include/linux/sched.h
+_CPUCLOCK_SCHED = 2  # include/linux/posix-timers_types.h
 
 
 class _Ticks(NamedTuple):
@@ -92,31 +93,48 @@ def others_cpu_us(before: CpuReading, after: CpuReading, reported_us: int = 0) -
 
 
 class NeighbourMeter:
-    """Others' use of some CPUs, summed over the spans between `start` and `stop`."""
+    """Others' use of some CPUs, summed over the spans from `start`, or a round's beginning, to `stop`."""
 
     def __init__(self, cpus: Collection[int]) -> None:
         self.use = OthersUse()
         self._cpus = cpus
         self._before: CpuReading | None = None
         self._reported_us = 0
+        self._clocks_ns: dict[int, int] = {}
 
-    def start(self) -> None:
+    def start(self) -> CpuReading:
         """Does nothing if it is running: a reading visits every process, which is too slow for each short round."""
         if not self._before:
             self._before, self._reported_us = read_cpu_use(self._cpus), 0
+        return self._before
 
-    def add_own(self, cpu_ns: int) -> None:
-        """Takes the CPU time that a sample reported."""
-        self._reported_us += max(0, cpu_ns) // 1000
+    def begin_round(self) -> None:
+        self._clocks_ns = _read_cpu_clocks(pid for pid, _ in self.start().processes["other"])
+
+    def end_round(self, own_cpu_ns: int) -> None:
+        """Takes the CPU time that the round's samples reported."""
+        self._reported_us += max(0, own_cpu_ns) // 1000
+        used_ns = sum(max(0, now - self._clocks_ns[pid]) for pid, now in _read_cpu_clocks(self._clocks_ns).items())
+        self.use = replace(self.use, by_round_us=(*self.use.by_round_us, used_ns // 1000))
 
     def stop(self) -> None:
         """Must come before a sandbox is destroyed, since its counters go with it."""
         if before := self._before:
             after, self._before = read_cpu_use(self._cpus), None
-            self.use = OthersUse(
+            self.use = replace(
+                self.use,
                 cpu_us=self.use.cpu_us + others_cpu_us(before, after, self._reported_us),
                 elapsed_us=self.use.elapsed_us + after.taken_us - before.taken_us,
             )
+
+
+def _read_cpu_clocks(pids: Iterable[int]) -> dict[int, int]:
+    """Each process's CPU time in nanoseconds, by the clock that clock_getcpuclockid(3) would name."""
+    clocks = {}
+    for pid in pids:
+        with suppress(OSError):  # It has ended.
+            clocks[pid] = time.clock_gettime_ns(~pid << 3 | _CPUCLOCK_SCHED)
+    return clocks
 
 
 def _read_busy(cpus: Collection[int], proc: Path) -> _Ticks:

@@ -176,13 +176,13 @@ class TrialRunner:
         if not assignments:
             return []
         cpus = self._factory.topology.cpu_ids
-        self._neighbours.start()
+        self._neighbours.begin_round()
         before, started_ns = read_counters(cpus), time.monotonic_ns()
         samples = await self._workload.run_round(assignments)
         self._pressure["elapsed_us"] += (time.monotonic_ns() - started_ns) // 1000
         for name, total in read_counters(cpus).items():
             self._pressure[name] += max(0, total - before.get(name, total))
-        self._neighbours.add_own(sum(sample.cpu_ns for sample in samples))
+        self._neighbours.end_round(sum(sample.cpu_ns for sample in samples))
         if starts := [sample.start_ns for sample in samples if sample.status != "host_fault"]:
             self._start_skew_ns.append(max(starts) - min(starts))
         return samples
