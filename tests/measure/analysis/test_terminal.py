@@ -42,6 +42,17 @@ def test_three_configs_fit_on_a_screen_and_are_named_in_words():
     assert not re.search(r"\bline\b|\bamp\b|\bratio\b", text)
 
 
+@pytest.mark.parametrize(("slow_share", "figure"), [(1, "p50 is 1.50 times"), (0.1, "p99 is 1.50 times")])
+def test_the_verdicts_figure_for_uneven_tasks_is_in_the_table(slow_share, figure):
+    task, is_slow = np.arange(600) % 3, np.random.default_rng(0).random(600) < slow_share
+    times = {1: MS * (1 + task**3), 2: MS * (1 + task**3) * np.where(is_slow, 1.5, 1)}
+    trials = [trial(Cell("A", density), each, task=task, tasks=("a", "b", "c")) for density, each in times.items()]
+    text = printed(analyse(run_of(trials)))
+    [row] = (line.split() for line in text.splitlines() if line.endswith("<- wall"))
+    assert figure in text
+    assert row[4:6] == (["1.50", "1.00"] if slow_share == 1 else ["1.00", "1.50"])
+
+
 def test_verbose_has_the_rest():
     text = printed(analyse(three_configs()), verbose=True)
     for part in ("amp 16", "95% interval", "throughput and causes", "judged on service time", "S over A"):

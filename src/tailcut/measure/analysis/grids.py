@@ -48,11 +48,7 @@ def study_grid(verdict: Verdict) -> Grid:
     rows = []
     for cell in verdict.cells:
         shape = cell.latency
-        p99 = _figure(shape and shape.p99, scale)
-        if shape and cell.samples is not None and cell.samples < FIRM_P99_SAMPLES:
-            p99 = Entry(f"{p99.text}?", p99.below)
-        entries = [Entry(number(cell.ratio)), _figure(shape and shape.p50, scale), p99]
-        entries += [_figure(shape and shape.tail_ratio)]
+        entries = [*_latencies(cell, scale), _figure(shape and shape.tail_ratio)]
         entries += [_figure(shape and shape.amplification.get(group)) for group in GROUP_SIZES]
         rows.append(_row(verdict, cell, [*entries, _count(cell.failed)]))
     header = ["density", "ratio", f"p50 {unit}", f"p99 {unit}", "p99/p50", *(f"amp {n}" for n in GROUP_SIZES), "failed"]
@@ -60,34 +56,26 @@ def study_grid(verdict: Verdict) -> Grid:
 
 
 def brief_grid(verdict: Verdict) -> Grid:
-    """The few figures that explain a verdict, without their intervals."""
-    study = study_grid(verdict)
+    """The few figures that explain a verdict, without their intervals. Its ratios are those that the rule saw."""
     unit, scale = _latency_unit(verdict)
-    names = {"ratio": "per vCPU", f"amp {JUDGED_GROUP_SIZE}": f"slowest of {JUDGED_GROUP_SIZE}/p50"}
-    kept = [at for at, name in enumerate(study.header) if name in names or not name.startswith("amp")]
-    more: dict[str, Callable[[CellResult], float | None]] = {}
-    if verdict.basis.startswith("service time"):
-        more[f"p99 running {unit}"] = lambda cell: cell.service_p99 and cell.service_p99 / scale
-    more["passed/s"] = lambda cell: cell.throughput.value if cell.throughput else None
-    rows = [
-        Row([*(Entry(row.entries[at].text) for at in kept), *(Entry(number(f(cell))) for f in more.values())], row.mark)
-        for cell, row in zip(verdict.cells, study.rows, strict=True)
-    ]
-    header = [*(names.get(study.header[at], study.header[at]) for at in kept), *more]
-    return _without_blanks(Grid(study.title, header, rows))
+    slowest = f"slowest of {JUDGED_GROUP_SIZE}/p50"
+    header = ["density", "per vCPU", f"p50 {unit}", f"p99 {unit}", "p50/lowest", "p99/p50", slowest, "failed"]
+    queues = verdict.basis.startswith("service time")
+    rows = []
+    for cell in verdict.cells:
+        entries = [*_latencies(cell, scale), *_judged_ratios(verdict, cell, [JUDGED_GROUP_SIZE]), _count(cell.failed)]
+        running = cell.service_p99 / scale if queues and cell.service_p99 else None
+        entries += [Entry(number(running)), _figure(cell.throughput)]
+        rows.append(_row(verdict, cell, [Entry(entry.text) for entry in entries]))
+    title = f"{verdict.title}. The ratios are of {verdict.basis}." if verdict.basis else verdict.title
+    return _without_blanks(Grid(title, [*header, f"p99 running {unit}", "passed/s"], rows))
 
 
 def judged_grid(verdict: Verdict) -> Grid | None:
     """What the rule saw, where that isn't plain latency."""
-    base = next((cell.judged.p50 for cell in verdict.cells if cell.judged and cell.judged.p50.value), None)
-    if not verdict.basis or not base:
+    if not verdict.basis or not _lowest_p50(verdict):
         return None
-    rows = []
-    for cell in verdict.cells:
-        shape = cell.judged
-        figures = [shape and shape.p50 / base, shape and shape.tail_ratio]
-        figures += [shape and shape.amplification.get(group) for group in GROUP_SIZES]
-        rows.append(_row(verdict, cell, [_figure(figure) for figure in figures]))
+    rows = [_row(verdict, cell, _judged_ratios(verdict, cell, GROUP_SIZES)) for cell in verdict.cells]
     header = ["density", "p50/lowest", "p99/p50", *(f"amp {group}" for group in GROUP_SIZES)]
     return Grid(f"Judged on {verdict.basis}", header, rows)
 
@@ -175,6 +163,26 @@ def headline(run: RunResult) -> str:
 
 def _latency_unit(verdict: Verdict) -> tuple[str, float]:
     return time_unit(min((cell.latency.p50.value for cell in verdict.cells if cell.latency), default=0))
+
+
+def _latencies(cell: CellResult, scale: float) -> list[Entry]:
+    """Its sandboxes for each vCPU, p50 and p99."""
+    shape = cell.latency
+    p99 = _figure(shape and shape.p99, scale)
+    if shape and cell.samples is not None and cell.samples < FIRM_P99_SAMPLES:
+        p99 = Entry(f"{p99.text}?", p99.below)
+    return [Entry(number(cell.ratio)), _figure(shape and shape.p50, scale), p99]
+
+
+def _lowest_p50(verdict: Verdict) -> Estimate | None:
+    return next((cell.judged.p50 for cell in verdict.cells if cell.judged and cell.judged.p50.value), None)
+
+
+def _judged_ratios(verdict: Verdict, cell: CellResult, groups: Sequence[int]) -> list[Entry]:
+    """p50 over the lowest density's, p99 over p50, and the amplification in each size of group."""
+    shape, lowest = cell.judged, _lowest_p50(verdict)
+    figures = [shape and lowest and shape.p50 / lowest, shape and shape.tail_ratio]
+    return [_figure(figure) for figure in (*figures, *(shape and shape.amplification.get(group) for group in groups))]
 
 
 def _row(verdict: Verdict, cell: CellResult, entries: Sequence[Entry]) -> Row:

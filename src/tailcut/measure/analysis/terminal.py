@@ -34,8 +34,8 @@ def print_report(report: Report, console: Console, *, verbose: bool = False) -> 
         say()
         for verdict in run.verdicts:
             if not verbose:
-                judged = f", judged on {verdict.basis}" if verdict.basis else ""
-                _print_grid(console, grids.brief_grid(verdict), f"{verdict.title}{judged}")
+                brief = grids.brief_grid(verdict)
+                _print_grid(console, brief, brief.title)
                 continue
             for grid in filter(
                 None, (grids.study_grid(verdict), grids.judged_grid(verdict), grids.cause_grid(verdict))
