@@ -32,5 +32,5 @@ from_pypi() {
 }
 
 from_npm() {
-    npm install --silent --no-audit --no-fund --prefix "$1" "$2"
+    npm install --loglevel=error --no-audit --no-fund --prefix "$1" "$2"
 }
