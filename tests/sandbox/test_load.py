@@ -210,6 +210,22 @@ def test_memory_in_a_file_counts(runner, open_box):
     assert runner.run(run_job(box, Job(code, timeout=60))).outcome == "out_of_memory"
 
 
+def test_pages_of_the_images_files_do_not_count(runner, open_box):
+    code = """
+import glob, mmap, os, time
+paths = sorted(filter(os.path.isfile, glob.glob("/usr/lib/*/*.so*") + glob.glob("/usr/bin/*")), key=os.path.getsize)
+maps, seen = [], set()
+while sum(map(len, maps)) < 96 << 20:
+    if (path := os.path.realpath(paths.pop())) not in seen:
+        seen.add(path)
+        maps.append(mmap.mmap(os.open(path, os.O_RDONLY), 0, prot=mmap.PROT_READ))
+        maps[-1][: 96 << 20 : 4096]
+time.sleep(0.3)
+"""
+    result = runner.run(run_job(open_box(memory_mb=64), Job(code, memory_mb=64, timeout=60)))
+    assert result.outcome == "ok", result.stderr
+
+
 def test_a_hog_in_the_background_is_killed_and_no_later_command_is_blamed(runner, open_box):
     box = open_box(memory_mb=64)
     hog = "import time; open('go').read(); x = b'a' * (150 << 20); time.sleep(600)"

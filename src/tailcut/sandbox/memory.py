@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 from typing import NamedTuple
 
 from tailcut.linux import syscalls
@@ -9,6 +10,8 @@ from tailcut.sandbox.backends.base import Guest
 from tailcut.sandbox.procfs import numbered, read
 
 _PAGE_KIB = os.sysconf("SC_PAGE_SIZE") // 1024
+_SIZE = re.compile(rb"^(\w+:)\s+(\d+) kB$", re.MULTILINE)
+_IN_STATUS = {b"Rss:": b"VmRSS:", b"Pss:": b"VmRSS:", b"Pss_Anon:": b"RssAnon:", b"Pss_Shmem:": b"RssShmem:"}
 
 
 class MemoryUse(NamedTuple):
@@ -25,7 +28,10 @@ def memory_use(guest: Guest) -> MemoryUse:
 
 
 def process_to_kill(guest: Guest, limit_kib: int) -> int | None:
-    """The process that holds the most, if the sandbox is over its limit. Memory files count, mapped or not."""
+    """The process that holds the most, if the sandbox is over its limit.
+
+    Memory files count, mapped or not. Pages of programs and libraries don't: a cgroup would drop those first.
+    """
     files = {pid: _memory_files_kib(guest, pid) for pid in guest.processes()}
     files_kib = sum({inode: kib for held in files.values() for inode, kib in held.items()}.values())
     resident = {pid: _resident_kib(guest, pid) for pid in files}
@@ -33,8 +39,8 @@ def process_to_kill(guest: Guest, limit_kib: int) -> int | None:
     if sum(resident.values()) + files_kib <= limit_kib:
         return None
     maps = [_map_of(guest, pid) for pid in files]
-    pss_kib, mapped_kib = (sum(one.get(name, 0) for one in maps) for name in (b"Pss:", b"Pss_Shmem:"))
-    if pss_kib + max(0, files_kib - mapped_kib) <= limit_kib:
+    own_kib, mapped_kib = (sum(one.get(name, 0) for one in maps) for name in (b"Pss_Anon:", b"Pss_Shmem:"))
+    if own_kib + max(files_kib, mapped_kib) <= limit_kib:
         return None
     held = {int(pid): resident[pid] + sum(files[pid].values()) for pid in files if pid != "1"}
     return max(held, key=held.__getitem__, default=None)
@@ -45,9 +51,15 @@ def _resident_kib(guest: Guest, pid: str) -> int:
 
 
 def _map_of(guest: Guest, pid: str) -> dict[bytes, int]:
-    lines = (line.split() for line in read(guest.proc_fd, f"{pid}/smaps_rollup").splitlines()[1:])
-    # An ordinary user may not read the init's map, so all that it has resident is counted.
-    return {line[0]: int(line[1]) for line in lines} or dict.fromkeys((b"Rss:", b"Pss:"), _resident_kib(guest, pid))
+    if sizes := _sizes_kib(guest, f"{pid}/smaps_rollup"):
+        return sizes
+    # An ordinary user may not read the map of a process that isn't dumpable, so what it shares counts in full.
+    status = _sizes_kib(guest, f"{pid}/status")
+    return {name: status.get(whole, 0) for name, whole in _IN_STATUS.items()}
+
+
+def _sizes_kib(guest: Guest, path: str) -> dict[bytes, int]:
+    return {name: int(kib) for name, kib in _SIZE.findall(read(guest.proc_fd, path))}
 
 
 @functools.cache
