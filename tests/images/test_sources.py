@@ -28,11 +28,13 @@ from tests.images.archives import (
 )
 from tests.support import eventually, need_root, program
 
+# Whoever runs the tests must be able to read it back.
+CLOSED = 0o400 if os.geteuid() else 0o000
 LOWER = tar(
     *(folder("app"), member("app/kept", b"lower"), member("app/gone", b"x"), member("app/changed", b"old")),
     *(folder("hidden"), member("hidden/old", b"x"), folder("hidden/deep"), member("hidden/deep/old", b"x")),
     *(folder("removed"), member("removed/file", b"x"), folder("was-folder"), member("was-folder/file", b"x")),
-    *(folder("locked", mode=0o555), member("locked/secret", b"s", mode=0o000)),
+    *(folder("locked", mode=0o555), member("locked/secret", b"s", mode=CLOSED)),
 )
 UPPER = tar(
     *(member("app/.wh.gone"), member("app/changed", b"new"), member(".wh.removed"), member("was-folder", b"file")),
@@ -121,6 +123,16 @@ def test_layers_may_be_packed_in_any_way(store, tmp_path, packing):
 def test_docker_save_archives(store, tmp_path, pack):
     (archive := tmp_path / "saved").write_bytes(pack(docker_save({"app:1": [LOWER, UPPER]})))
     assert listing(build(store, archive)) == MERGED
+
+
+def test_an_oci_archive_may_name_any_owner_and_writes_only_its_layout(builder):
+    layout, outside = write_layout(builder.folder / "layout", [LOWER, UPPER]), builder.folder / "planted"
+    files = [(str(path.relative_to(layout)), path.read_bytes()) for path in layout.rglob("*") if path.is_file()]
+    strays = [member(name, b"x") for name in (str(outside), f"blobs/{'../' * 12}{outside}")]
+    members = [folder("blobs"), *(member(f"./{name}", data, uid=77) for name, data in files), *strays]
+    (builder.folder / "oci.tar").write_bytes(tar(*members))
+    assert listing(builder.build("--from", "oci.tar")) == MERGED
+    assert not outside.exists()
 
 
 def test_the_same_image_from_any_source_is_unpacked_once(store, tmp_path):

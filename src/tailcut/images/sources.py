@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,6 +25,7 @@ _REMOTE = ("docker://", "docker-daemon:", "containers-storage:")
 _LOCAL = re.compile(r"^(oci|oci-archive|docker-archive):")
 _MEANT_AS_PATH = re.compile(r"[./~]|.*(\.(tar|tgz|gz|xz|zst|bz2|ext4|img)|/)$")
 _REFERENCE = re.compile(r"[A-Za-z0-9][\w.:/@-]*", re.ASCII)
+_LAYOUT_FILE = re.compile(r"oci-layout|index\.json|blobs/\w+/\w+", re.ASCII)
 _EXT4_MAGIC_AT = 1080
 
 
@@ -105,6 +107,8 @@ def _archive_steps(path: Path, tag: str, options: BuildOptions, scratch: Path) -
         plain = path if path.is_dir() else decompressed(path, scratch / "plain.tar")
         refuse_disk(plain)
         transport, tags = _identify(plain, origin)
+        if transport == "oci-archive":
+            transport, plain = "oci", _extract_layout(plain, scratch / "layout")
     except (*DAMAGE, ValueError, KeyError, TypeError, AttributeError) as error:
         if isinstance(error, InputError):
             raise
@@ -141,6 +145,17 @@ def _identify(path: Path, origin: str) -> tuple[str | None, Sequence[str]]:
     if not members:
         raise InputError(f"{origin} holds no files. Export the image again.")
     return None, ()
+
+
+def _extract_layout(path: Path, layout: Path) -> Path:
+    """skopeo would give each file the owner that the archive names, which only root may do."""
+    with tarfile.open(path, "r:") as archive:
+        for member in archive:
+            if _LAYOUT_FILE.fullmatch(name := os.path.normpath(member.name)) and (file := archive.extractfile(member)):
+                (layout / name).parent.mkdir(parents=True, exist_ok=True)
+                with (layout / name).open("wb") as copy:
+                    shutil.copyfileobj(file, copy)
+    return layout
 
 
 def _layout_tags(index: bytes) -> list[str]:
