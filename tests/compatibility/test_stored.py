@@ -111,7 +111,8 @@ def test_an_ordinary_users_store_opens_with_the_subordinate_ids_that_the_release
 import sys; sys.path.insert(0, "release")
 from tailcut.images.store import *
 assert not hasattr(ImageStore, "tidy")
-ImageStore("state").build("old", BuildOptions(setup=["echo kept > /made; chmod 600 /made"]))
+store = ImageStore("state")
+store.derive(store.build("old", BuildOptions(setup=["echo kept > /made; chmod 600 /made"])), ["touch /ran"])
 """
     in_both = """
 import tailcut
@@ -120,6 +121,10 @@ with tailcut.connect(backend="namespaces") as host:
         print(host.run("echo $(stat -c %u /made) $(cat /made)", language="bash", image=image).stdout, end="")
 """
     builder.python(by_release)
+    # A store that can't run commands derives only what it has already.
+    builder.python(
+        "from tailcut.images.store import *; s = ImageStore('state'); s.derive(s.get('old'), ['touch /ran'])"
+    )
     builder.build("--from", "old", "--run", "chown 1000 /made", name="new")
     assert builder.python(in_both) == "0 kept\n1000 kept\n"
     builder.run("remove", "old", "new", "host")

@@ -234,7 +234,9 @@ class Trees:
 def _key(base_digest: str | None, fingerprint: object) -> str:
     """What an earlier version made of a base is found again. Its sources aren't, since they lost their set-id bits."""
     ids = sandbox_ids()
-    owners = f"IdMap(uid={ids.uid}, gid={ids.gid}, count={ids.count})"
+    # A base's digest tells already whether it was made with subordinate ids, which earlier versions didn't use.
+    count = 1 if ids.subordinate and base_digest else ids.count
+    owners = f"IdMap(uid={ids.uid}, gid={ids.gid}, count={count})"
     return key_for(_FORMAT, owners, base_digest or "nothing", fingerprint)
 
 
