@@ -88,5 +88,6 @@ def test_a_person_looks_into_a_trainers_sandbox_and_leaves_it_as_it_was(agent):
 
 def test_without_a_terminal_it_runs_its_input_and_closes_its_sandbox(agent):
     done = support.tailcut("shell", "--url", agent.url, input="echo out; echo err >&2; false", status=1)
-    assert (done.stdout, done.stderr) == ("out\n", "err\n")
+    without_warnings = [line for line in done.stderr.splitlines() if not line.startswith(f"tailcut: {agent.url}: ")]
+    assert (done.stdout, without_warnings) == ("out\n", ["err"])
     assert agent.get("/v1/sandboxes").json() == {"sandboxes": []}

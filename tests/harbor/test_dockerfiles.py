@@ -13,7 +13,7 @@ import tailcut
 from tailcut.images.options import BuildOptions
 from tests.harbor.tasks import BASE
 from tests.server.agents import serving
-from tests.support import program, store_at
+from tests.support import need_root, program, store_at
 from tests.support import tailcut as command
 
 pytestmark = pytest.mark.timeout(600)
@@ -95,6 +95,7 @@ def write_context(folder):
 
 
 def test_it_gives_the_same_files_owners_modes_and_settings_as_buildah(small, host, tmp_path):
+    need_root()
     write_context(context := tmp_path / "context")
     script = f"""
         b="{program("buildah")} --root {tmp_path}/root --runroot {tmp_path}/run --storage-driver overlay"

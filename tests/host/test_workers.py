@@ -95,7 +95,8 @@ def test_a_job_never_waits_behind_a_long_one_while_a_cpu_is_idle(host):
     with contextlib.closing(host.as_completed(members)) as finished:
         last_used = {next(finished)[1].stdout: time.monotonic() - began for _ in range(6)}
     # After a second one may share with the endless job, but only on a host so slow that the other CPU is still busy.
-    assert len(last_used) == 1 or min(last_used.values()) > 0.5
+    # One may also have had that CPU first, while the endless job's sandbox was starting.
+    assert len(last_used) == 1 or min(last_used.values()) > 0.5 or max(last_used.values()) < 1
 
 
 def test_commands_in_one_workers_sandboxes_borrow_the_others_cpu(host):

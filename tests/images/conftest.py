@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,6 +9,7 @@ from subprocess import PIPE
 import pytest
 
 from tailcut.images.store import ImageStore
+from tailcut.images.tree import remove_tree
 from tests.support import User, need_root, program, store_at, tailcut
 
 ORDINARY_USER = 23456
@@ -72,4 +72,4 @@ def builder(request):
     if request.param == "subordinate ids":
         builder.lend_subordinate_ids()
     yield builder
-    shutil.rmtree(folder)
+    remove_tree(folder)

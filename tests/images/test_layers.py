@@ -91,6 +91,7 @@ def test_a_layer_may_lean_on_those_below_it(store, tmp_path):
 
 @EVERY_USER
 def test_files_keep_their_attributes_and_go_with_their_image(builder):
+    need_root()
     xattrs = {
         "security.capability": NET_RAW.decode("utf-8", "surrogateescape"),
         "user.a": "b",

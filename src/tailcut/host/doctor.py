@@ -129,5 +129,5 @@ def _limits_check(factory: SandboxFactory, settings: Settings) -> Check:
 
 def _accounts_check(factory: SandboxFactory) -> Check:
     if factory.estimated:
-        return Check("time accounts", "warn", factory.estimated)
+        return Check("time accounts", "warn", *factory.estimated)
     return Check("time accounts", "pass", "the kernel counts each command's CPU time and its wait for a CPU")

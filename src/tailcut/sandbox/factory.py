@@ -6,7 +6,7 @@ import functools
 import itertools
 import logging
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from tailcut.api.errors import HostError, InputError, UnsupportedHostError
 from tailcut.api.network import Network, Policy
@@ -45,14 +45,22 @@ _WITHOUT_CONTROLLER = {
 }
 
 
-def _estimated(cgroups: CgroupTree) -> str:
+class Shortfall(NamedTuple):
+    """What a host lacks, and how to mend that, in a sentence or two each."""
+
+    effect: str
+    fix: str
+
+
+def _estimated(cgroups: CgroupTree) -> Shortfall | None:
     if cgroups.has_pressure:
-        return ""
+        return None
     fix = "boot with psi=1" if cgroups.unified else "give tailcut a cgroup v2 that it may write"
     whose = "A command of several threads or processes" if HAS_SCHEDSTAT else "With no schedstat, every command"
-    return (
+    return Shortfall(
         f"{whose} has its wait for a CPU estimated from samples, so under load it may get a HostError "
-        f"near its time limit. Waits for the disk are charged. For exact accounts, {fix}."
+        "near its time limit. Waits for the disk are charged.",
+        f"For exact accounts, {fix}.",
     )
 
 
@@ -279,7 +287,7 @@ class SandboxFactory:
     def _report_unenforced(self) -> None:
         if not self.unenforced:
             if self.estimated:
-                logger.warning("%s", self.estimated)
+                logger.warning("%s %s", *self.estimated)
             return
         message = (
             f"Not every cgroup controller is ours to use here. {' '.join(self.unenforced)} "
@@ -287,4 +295,4 @@ class SandboxFactory:
         )
         if self.settings.require_limits:
             raise UnsupportedHostError(f"Limits were required, and can't all be set. {message}")
-        logger.warning("%s", f"{message} {self.estimated}".strip())
+        logger.warning("%s", " ".join((message, *(self.estimated or ()))))
