@@ -122,9 +122,8 @@ with tailcut.connect(backend="namespaces") as host:
 """
     builder.python(by_release)
     # A store that can't run commands derives only what it has already.
-    builder.python(
-        "from tailcut.images.store import *; s = ImageStore('state'); s.derive(s.get('old'), ['touch /ran'])"
-    )
+    opening = "from tailcut.images.store import ImageStore; store = ImageStore('state')"
+    builder.python(f"{opening}; store.derive(store.get('old'), ['touch /ran'])")
     builder.build("--from", "old", "--run", "chown 1000 /made", name="new")
     assert builder.python(in_both) == "0 kept\n1000 kept\n"
     builder.run("remove", "old", "new", "host")

@@ -48,7 +48,7 @@ def test_load_changes_no_verdict(host):
     ],
     ids=["one thread", "short processes", "short threads"],
 )
-def test_waiting_behind_other_sandboxes_is_not_charged(code):
+def test_waiting_behind_other_sandboxes_is_not_charged(code, caplog):
     cpus = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(cpus)])
     try:
@@ -57,7 +57,9 @@ def test_waiting_behind_other_sandboxes_is_not_charged(code):
     finally:
         os.sched_setaffinity(0, cpus)
     assert {result.outcome for result in results} == {"ok"}
-    assert all(result.wall_s > 1 and result.contended_s > 0.5 for result in results)
+    # Where waits are only sampled, a job in doubt runs again, and by then it may be alone.
+    reruns = caplog.text.count("too busy to tell") if "estimated from samples" in caplog.text else 0
+    assert sum(result.wall_s > 1 and result.contended_s > 0.5 for result in results) >= len(results) - reruns
 
 
 @pytest.mark.parametrize(

@@ -134,8 +134,9 @@ def test_a_host_that_stalls_changes_no_verdict(runner, open_box, code, outcome):
 def test_the_ceiling_gives_no_verdict(runner, open_box, monkeypatch):
     monkeypatch.setattr(accounting, "ceiling_s", lambda limit_s: limit_s)
     box = open_box()
+    # Long enough for the kernel to have spread the loops over every CPU.
     with busy_loops(2 * differential.CORES), pytest.raises(tailcut.HostError, match="reached the ceiling"):
-        runner.run(run_job(box, Job("while True: pass", timeout=0.5)))
+        runner.run(run_job(box, Job("while True: pass", timeout=2)))
 
 
 def test_background_work_holds_a_slot_until_it_ends(runner, factory, open_box):
@@ -208,6 +209,14 @@ def test_memory_in_a_file_counts(runner, open_box):
     code = "import os, time\nf = os.memfd_create('x')\nfor _ in range(150): os.write(f, bytes(1 << 20))\ntime.sleep(30)"
     box = open_box(memory_mb=64)
     assert runner.run(run_job(box, Job(code, timeout=60))).outcome == "out_of_memory"
+
+
+@pytest.mark.parametrize(
+    "code", ["b'x' * (100 << 20)", "import mmap; m = mmap.mmap(-1, 100 << 20); m[::4096] = bytes(100 << 8)"]
+)
+def test_a_short_peak_of_memory_counts(runner, open_box, code):
+    for _ in range(5):
+        assert runner.run(run_job(open_box(memory_mb=64), Job(code, memory_mb=64))).outcome == "out_of_memory"
 
 
 def test_pages_of_the_images_files_do_not_count(runner, open_box):

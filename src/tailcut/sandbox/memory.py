@@ -9,7 +9,6 @@ from tailcut.linux import syscalls
 from tailcut.sandbox.backends.base import Guest
 from tailcut.sandbox.procfs import numbered, read
 
-_PAGE_KIB = os.sysconf("SC_PAGE_SIZE") // 1024
 _SIZE = re.compile(rb"^(\w+:)\s+(\d+) kB$", re.MULTILINE)
 _IN_STATUS = {b"Rss:": b"VmRSS:", b"Pss:": b"VmRSS:", b"Pss_Anon:": b"RssAnon:", b"Pss_Shmem:": b"RssShmem:"}
 
@@ -27,27 +26,41 @@ def memory_use(guest: Guest) -> MemoryUse:
     return MemoryUse(*(sum(one.get(name, 0) for one in maps) for name in (b"Rss:", b"Pss:", b"Private_Dirty:")))
 
 
-def process_to_kill(guest: Guest, limit_kib: int) -> int | None:
-    """The process that holds the most, if the sandbox is over its limit.
+class PolledLimit:
+    """A sandbox's limit where no cgroup holds it.
 
     Memory files count, mapped or not. Pages of programs and libraries don't: a cgroup would drop those first.
     """
-    files = {pid: _memory_files_kib(guest, pid) for pid in guest.processes()}
-    files_kib = sum({inode: kib for held in files.values() for inode, kib in held.items()}.values())
-    resident = {pid: _resident_kib(guest, pid) for pid in files}
-    # Resident size is quick to read, but counts shared pages once for each process.
-    if sum(resident.values()) + files_kib <= limit_kib:
-        return None
-    maps = [_map_of(guest, pid) for pid in files]
-    own_kib, mapped_kib = (sum(one.get(name, 0) for one in maps) for name in (b"Pss_Anon:", b"Pss_Shmem:"))
-    if own_kib + max(files_kib, mapped_kib) <= limit_kib:
-        return None
-    held = {int(pid): resident[pid] + sum(files[pid].values()) for pid in files if pid != "1"}
-    return max(held, key=held.__getitem__, default=None)
+
+    def __init__(self, guest: Guest, limit_kib: int) -> None:
+        self._guest, self._limit_kib = guest, limit_kib
+        self._most_mapped_kib = 0
+
+    def process_to_kill(self) -> int | None:
+        """The process that holds the most, if the sandbox is over its limit."""
+        guest = self._guest
+        files = {pid: _memory_files_kib(guest, pid) for pid in guest.processes()}
+        files_kib = sum({inode: kib for held in files.values() for inode, kib in held.items()}.values())
+        sizes = {pid: _resident_and_mapped_kib(guest, pid) for pid in files}
+        self._most_mapped_kib = max([self._most_mapped_kib, *(mapped for _, mapped in sizes.values())])
+        # Resident size is quick to read, but counts shared pages once for each process.
+        if sum(resident for resident, _ in sizes.values()) + files_kib <= self._limit_kib:
+            return None
+        maps = [_map_of(guest, pid) for pid in files]
+        own_kib, shared_kib = (sum(one.get(name, 0) for one in maps) for name in (b"Pss_Anon:", b"Pss_Shmem:"))
+        if own_kib + max(files_kib, shared_kib) <= self._limit_kib:
+            return None
+        held = {int(pid): sizes[pid][0] + sum(files[pid].values()) for pid in files if pid != "1"}
+        return max(held, key=held.__getitem__, default=None)
+
+    def was_passed(self, peak_rss_kib: int) -> bool:
+        """By a process with that peak, between two polls. The peak takes in mapped files, as far as polls saw them."""
+        return peak_rss_kib - self._most_mapped_kib > self._limit_kib
 
 
-def _resident_kib(guest: Guest, pid: str) -> int:
-    return int((read(guest.proc_fd, f"{pid}/statm") or b"0 0").split()[1]) * _PAGE_KIB
+def _resident_and_mapped_kib(guest: Guest, pid: str) -> tuple[int, int]:
+    status = _sizes_kib(guest, f"{pid}/status")
+    return status.get(b"VmRSS:", 0), status.get(b"RssFile:", 0)
 
 
 def _map_of(guest: Guest, pid: str) -> dict[bytes, int]:

@@ -80,6 +80,7 @@ class Sandbox:
         self.privileges: Privileges = "root"
         self._backend, self._on_stopped = around.backend, around.on_stopped
         self._reservations = Reservations(around.scheduler, self.spec.cpus, self._follow)
+        self._polled_limit = memory.PolledLimit(guest, self.spec.memory_mb * 1024)
         counters = self.cgroup.counters
         self._monitor = Monitor(
             guest,
@@ -369,7 +370,7 @@ class Sandbox:
             stopped_for=process.stopped_for,
             time=watch.verdict or charge.verdict(watch.limit_s),
             met_memory_limit=at_limit or how.oom_kills > 0,
-            passed_memory_limit=self.guest.polls_memory and how.peak_rss_kib > self.spec.memory_mb * 1024,
+            passed_memory_limit=self.guest.polls_memory and self._polled_limit.was_passed(how.peak_rss_kib),
             killed_by_host=after.kills > before.kills and not at_limit,
         )
         contended_s = charge.wait_s
@@ -408,7 +409,7 @@ class Sandbox:
             self.channel.close(HostError(f"The sandbox could not be moved to its CPUs: {error}"))
 
     def _poll_memory(self) -> None:
-        if pid := memory.process_to_kill(self.guest, self.spec.memory_mb * 1024):
+        if pid := self._polled_limit.process_to_kill():
             self.channel.evict(pid)
 
     async def _user(self, name: str | None) -> users.User | None:
