@@ -43,9 +43,24 @@ def build_app(wanted: str | None = None) -> typer.Typer:
     return root
 
 
+class _HostNoticesOnce(logging.Filter):
+    """A command may open a host several times, and each says what this machine lacks."""
+
+    def __init__(self) -> None:
+        super().__init__("tailcut.sandbox")
+        self._said: set[str] = set()
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        is_repeat = (message := record.getMessage()) in self._said
+        if super().filter(record):
+            self._said.add(message)
+        return not is_repeat
+
+
 def run_and_exit(program: str, action: Callable[[], object]) -> NoReturn:
     """Turns errors into one message and an exit status: 2 for bad input, 1 for any other failure."""
-    logging.basicConfig(format=f"{program}: %(message)s")
+    (handler := logging.StreamHandler()).addFilter(_HostNoticesOnce())
+    logging.basicConfig(format=f"{program}: %(message)s", handlers=[handler])
     logging.getLogger("tailcut").setLevel(logging.INFO)
     if sys.platform == "linux":
         from tailcut.linux.cgroup_v2 import allow_moving_this_process

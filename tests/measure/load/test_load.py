@@ -76,6 +76,11 @@ def test_each_storage_is_a_series_of_fresh_sandboxes(tmp_path):
     assert (tmp_path / "tailcut").is_dir() and "live rollouts per vCPU" in Path("out/plot.svg").read_text()
 
 
+def test_what_the_machine_lacks_is_said_once_for_all_series():
+    flags = "--command", "true", "--live", 1, "--duration", 0.1, "--configs", "A,S", "--allow-busy-host"
+    assert tailcut("load", *flags).stderr.count("tailcut: Using the ") == 1
+
+
 def test_an_agent_takes_episodes_at_each_wait_and_is_left_idle():
     turn = {"role": "assistant", "content": "```bash\ntouch made\n```"}
     Path("one.json").write_text(json.dumps([turn, {"role": "user", "content": "<returncode>0</returncode>"}]))
