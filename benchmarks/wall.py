@@ -34,7 +34,8 @@ def main() -> None:
         if done.returncode:
             sys.exit(done.stderr)
         report = json.loads(done.stdout)
-        wall, slowest_s = report["verdicts"][0]["wall_density"], max(slowest_s, seconds)
+        verdict, slowest_s = report["verdicts"][0], max(slowest_s, seconds)
+        wall = "withheld" if verdict["withheld"] else verdict["wall_density"]
         walls[wall] += 1
         curve = "  ".join(f"{c['density']}: {c['p50_us'] / 1000:.1f}/{c['p99_us'] / 1000:.1f}" for c in report["cells"])
         failed = sum(cell["failed"] for cell in report["cells"])
@@ -42,7 +43,7 @@ def main() -> None:
     [(wall, hits)] = walls.most_common(1)
     print(f"Wall at {wall} in {hits} of {known.runs} runs  (target: {TARGET_SHARE:.0%})")
     print(f"Slowest run {slowest_s:.1f} s  (target: under {TARGET_S} s)")
-    sys.exit(wall is None or hits < TARGET_SHARE * known.runs)
+    sys.exit(wall == "withheld" or hits < TARGET_SHARE * known.runs)
 
 
 if __name__ == "__main__":
