@@ -6,7 +6,10 @@ tests/sandbox/test_without_cgroups.py runs some of these again as an ordinary us
 import asyncio
 import contextlib
 import os
+import subprocess
+import sys
 import time
+import types
 
 import pytest
 
@@ -18,9 +21,10 @@ from tailcut.api.sandboxes import Command, SandboxSpec
 from tailcut.api.settings import Settings
 from tailcut.grading.jobs import run_job
 from tailcut.sandbox.factory import SandboxFactory
+from tailcut.sandbox.memory import PolledLimit
 from tailcut.sandbox.protocol import Start
 from tailcut.scheduling import accounting
-from tests.support import missing
+from tests.support import missing, need_root
 
 SPIN = """
 import os, signal, threading, time
@@ -286,3 +290,16 @@ def test_a_peer_that_is_slow_to_answer_is_not_charged_and_a_deadlock_is(runner, 
     think = "read x; python -c 'import time\nwhile time.process_time() < 0.7: pass'; echo"
     assert runner.run(converse(*boxes, think)) == "ok"
     assert runner.run(converse(*boxes, "read x; read y")) == "timeout"
+
+
+def test_polling_sees_the_memory_of_a_process_with_many_groups():
+    """They come before its sizes in /proc/PID/status, and fill more than a page."""
+    need_root()
+    command = [sys.executable, "-c", "held = b'x' * (32 << 20); print(flush=True); input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, extra_groups=range(5000)) as hog:
+        hog.stdout.readline()
+        guest = types.SimpleNamespace(proc_fd=os.open("/proc", os.O_RDONLY), processes=lambda: [str(hog.pid)])
+        victim = PolledLimit(guest, 16 << 10).process_to_kill()
+        os.close(guest.proc_fd)
+        hog.stdin.write(b"\n")
+    assert victim == hog.pid

@@ -9,6 +9,8 @@ from tailcut.linux import syscalls
 from tailcut.sandbox.backends.base import Guest
 from tailcut.sandbox.procfs import numbered, read
 
+# A status lists up to 65,536 groups before its sizes.
+_STATUS_BYTES = 1 << 20
 _SIZE = re.compile(rb"^(\w+:)\s+(\d+) kB$", re.MULTILINE)
 _IN_STATUS = {b"Rss:": b"VmRSS:", b"Pss:": b"VmRSS:", b"Pss_Anon:": b"RssAnon:", b"Pss_Shmem:": b"RssShmem:"}
 
@@ -72,7 +74,7 @@ def _map_of(guest: Guest, pid: str) -> dict[bytes, int]:
 
 
 def _sizes_kib(guest: Guest, path: str) -> dict[bytes, int]:
-    return {name: int(kib) for name, kib in _SIZE.findall(read(guest.proc_fd, path))}
+    return {name: int(kib) for name, kib in _SIZE.findall(read(guest.proc_fd, path, _STATUS_BYTES))}
 
 
 @functools.cache

@@ -15,11 +15,11 @@ class Thread(NamedTuple):
     waited_ns: int
 
 
-def read(proc_fd: int, path: str) -> bytes:
+def read(proc_fd: int, path: str, most_bytes: int = 4096) -> bytes:
     try:
         fd = os.open(path, os.O_RDONLY, dir_fd=proc_fd)
         try:
-            return os.read(fd, 4096)
+            return os.read(fd, most_bytes)
         finally:
             os.close(fd)
     except _UNREADABLE:
