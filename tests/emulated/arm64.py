@@ -13,7 +13,7 @@ _PACKAGES = """
     bash coreutils dash diffutils e2fsprogs findutils g++ grep gzip hostname iproute2 kmod
     libc-bin mawk mount procps python3 python3-pip python3-pytest sed tar util-linux base-files debianutils
 """
-_TEST_TOOLS = ("pytest", "pytest-timeout", "pytest-rerunfailures", "hypothesis", "requests", "pyyaml")
+_TEST_TOOLS = ("pytest", "pytest-timeout", "hypothesis", "requests", "pyyaml")
 # Debian makes these as it configures the packages, which would take an emulator.
 _ALTERNATIVES = {"awk": "mawk", "cc": "gcc", "c++": "g++", "which": "which.debianutils"}
 

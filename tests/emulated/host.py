@@ -44,10 +44,14 @@ _KERNEL_ARGUMENTS = (
     "nowatchdog rcupdate.rcu_cpu_stall_suppress=1 tsc=reliable no_timer_check init_on_alloc=0 cryptomgr.notests "
     "transparent_hugepage=madvise numa_balancing=disable kvm.report_ignored_msrs=0"
 )
+# QEMU 7.2 runs cmpxchg16b without first noting how the flags are to be computed (gen_update_cc_op, in target/i386's
+# translate.c). So an address can end up in EFLAGS, and a kernel, whose allocator uses it all the time, hangs or dies.
+# KVM offers its guests no feature that its own kernel has cleared.
+_WITHOUT_CMPXCHG16B = "clearcpuid=cx16"
 _X86_MACHINE = (
     *("qemu-system-x86_64", "-M", "q35", "-cpu", "EPYC,+svm,+npt,+topoext,check=off"),
     *("-smp", "8,sockets=2,cores=2,threads=2"),
-    *("-append", f"{_KERNEL_ARGUMENTS} console=ttyS0 maxcpus=1"),
+    *("-append", f"{_KERNEL_ARGUMENTS} {_WITHOUT_CMPXCHG16B} console=ttyS0 maxcpus=1"),
 )
 # Each of a guest's page faults flushes every CPU's TLB, so it has few.
 _ARM64_MACHINE = (

@@ -20,12 +20,7 @@ TIMEOUT_S = 3000
 _MOST_HOSTS = 2
 _SUITE_PATHS = ("tests/contract", "tests/metal", "tests/server/test_api.py")
 
-# Under emulation a guest's kernel has, rarely, died of a triple fault, which no program in it can cause. Only a test
-# that met one runs again, and says so. A guest that hangs, or that tailcut's init ends, just fails its test.
-PYTEST = (
-    "pytest -q -raR -p pytest_timeout -p no:cacheprovider --timeout=600 --durations=5 --basetemp=$(mktemp -d) "
-    "-p pytest_rerunfailures --reruns=1 --only-rerun=triple.fault"
-)
+PYTEST = "pytest -q -ra -p pytest_timeout -p no:cacheprovider --timeout=600 --durations=5 --basetemp=$(mktemp -d)"
 ENVIRONMENT = {
     "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
     "PYTHONPATH": REPO,
