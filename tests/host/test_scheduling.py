@@ -1,6 +1,7 @@
 """The scheduler on real sandboxes. These check order and verdicts; benchmarks/ has the speeds."""
 
 import asyncio
+import contextlib
 import itertools
 import os
 
@@ -74,6 +75,34 @@ def test_waiting_behind_other_sandboxes_is_not_charged(code, caplog):
 )
 def test_a_jobs_own_waiting_is_charged(host, code):
     assert host.run(code, timeout=0.5).outcome == "timeout"
+
+
+# A parent waits for a CLONE_VFORK child uninterruptibly, as it does for a lock in the kernel.
+BLOCK = """
+import ctypes, os
+if not ctypes.CDLL(None).syscall({"x86_64": 56, "aarch64": 220}[os.uname().machine], 0x4000 | 17, 0, 0, 0, 0):
+    time.sleep(1)
+    os._exit(0)
+"""
+
+
+def test_time_blocked_in_the_kernel_is_in_doubt_under_load_and_only_then():
+    def outcome(box, pause):
+        return box.exec(["python3", "-c", spin(0.4) + pause], timeout=0.8).outcome
+
+    cpus = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, [min(cpus)])
+    try:
+        with tailcut.connect(backend="namespaces", max_running=6) as host, contextlib.ExitStack() as stack:
+            box, *others = (stack.enter_context(host.sandbox()) for _ in range(6))
+            assert box.exec(["python3", "-c", "import time" + BLOCK], timeout=0.3).outcome == "timeout"
+            for other in others:
+                other.start("while :; do :; done")
+            assert outcome(box, "time.sleep(3)") == "timeout"
+            with pytest.raises(tailcut.HostError, match="too busy to tell"):
+                outcome(box, BLOCK)
+    finally:
+        os.sched_setaffinity(0, cpus)
 
 
 def test_a_running_command_has_its_cpus_to_itself(host):

@@ -218,3 +218,13 @@ def test_a_wait_before_the_start_never_lets_a_sleeper_pass_nor_times_it_out():
     span = after_early_wait(pressure_span(1.5, 0.0, 0.5, 0.5, 1), 0.5)
     time = charge(span, elapsed_s=1.0, cpu_s=0.0, cpus=1, width=1)
     assert [time.verdict(limit_s) for limit_s in (0.4, 0.9, 1.0)] == ["over", "unknown", "within"]
+
+
+@pytest.mark.parametrize(
+    ("wait_s", "io_s", "least_s", "likely_s"),
+    [(0.0, 0.0, 1.3, 1.3), (0.1, 0.0, 1.2, 1.3), (20.0, 0.0, 0.9, 1.3), (20.0, 0.3, 0.9, 1.0)],
+)
+def test_time_blocked_is_in_doubt_as_far_as_there_was_load_and_is_never_excused(wait_s, io_s, least_s, likely_s):
+    span = pressure_span(1.3 + wait_s, 0.3, wait_s, wait_s, 1, io_s)
+    time = charge(span, elapsed_s=span.wall_s, cpu_s=0.3, cpus=1, width=1, blocked_s=0.4)
+    assert (time.least_s, time.likely_s) == pytest.approx((least_s, likely_s))

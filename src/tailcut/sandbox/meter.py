@@ -40,6 +40,11 @@ def has_work(guest: Guest) -> bool:
     return any(thread.runnable for thread in first.values()) or read_threads(guest.proc_fd, guest.threads()) != first
 
 
+def is_blocked(guest: Guest) -> bool:
+    """Whether any of its threads is in an uninterruptible wait now, as for a lock in the kernel."""
+    return any(stat_fields(guest.proc_fd, thread)[:1] == [b"D"] for thread in guest.threads())
+
+
 class PressureMeter:
     """Reads the cgroup's own totals, which take in every thread that it ever had."""
 

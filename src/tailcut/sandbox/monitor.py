@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from tailcut.linux.pressure import TICK_S, idle_s
 from tailcut.sandbox.backends.base import Guest
-from tailcut.sandbox.meter import Meter, has_work
+from tailcut.sandbox.meter import Meter, has_work, is_blocked
 from tailcut.sandbox.reservations import Reservations
-from tailcut.scheduling.accounting import Span
+from tailcut.scheduling.accounting import RESOLUTION_S, Span
 from tailcut.scheduling.policy import LONG_S
 
 # The pause between samples of a sandbox that is awake: the longer it has been so, the longer the pause.
@@ -25,19 +25,22 @@ _SWEEPING_SHARE = 0.01
 _BUSY_SHARE = 0.5
 _CROWDED_SHARE = 0.3
 _WORTH_MOVING_S = 0.04
+_SHORTEST_BLOCK_S = 0.002
 
 
 class Totals(NamedTuple):
     """A monitor's running totals, in seconds.
 
     Others have used its CPUs for `others_s` at most. `shared_s` is the wall time that it lost, at most, to commands
-    that our own scheduler put on its slots. `commands` is the meter's.
+    that our own scheduler put on its slots. For about `blocked_s` of its sleep, it was blocked in the kernel.
+    `commands` is the meter's.
     """
 
     span: Span
     commands: Span | None
     others_s: float
     shared_s: float
+    blocked_s: float
 
 
 class Sleepers:
@@ -87,11 +90,11 @@ class Monitor:
         self._guest, self._reservations, self._sleepers = guest, reservations, sleepers
         self._has_quota, self._on_activity = has_quota, on_activity
         self._span = Span()
-        self._others_s = self._shared_s = 0.0
+        self._others_s = self._shared_s = self._blocked_s = 0.0
         self._idle_s: float | None = None
         self._sampled_at = self._still_until = self._changed_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
-        self._running = self._lends_anew = False
+        self._running = self._lends_anew = self._is_blocked = False
         self._has_run = guest.runs_when_idle
 
     @property
@@ -101,7 +104,7 @@ class Monitor:
         if self.meter.pending_s:
             span = span._replace(slack_s=span.slack_s + self.meter.pending_s)
         others_s = math.inf if self._has_quota else self._others_s + 2 * TICK_S * len(self.cpus)  # for rounding
-        return Totals(span, self.meter.commands, others_s, self._shared_s)
+        return Totals(span, self.meter.commands, others_s, self._shared_s, self._blocked_s)
 
     @property
     def is_frozen(self) -> bool:
@@ -128,11 +131,11 @@ class Monitor:
             self.meter.reset(has_run=self._has_run)
             self._running = self._has_run = True
         self._wake(self._sampled_at)
-        return Totals(self._span, self.meter.commands, self._others_s, self._shared_s)
+        return Totals(self._span, self.meter.commands, self._others_s, self._shared_s, self._blocked_s)
 
     def stop(self) -> None:
         """Call it once nothing runs in the sandbox."""
-        self._running = False
+        self._running = self._is_blocked = False
         self._idle_s = None
         self._sleepers.discard(self)
         self._reservations.end_background()
@@ -167,7 +170,7 @@ class Monitor:
 
     def check_sleeper(self, now: float) -> None:
         with contextlib.suppress(OSError):  # out of descriptors: the next sweep tries again
-            if not self.meter.has_stirred():
+            if not (self._is_blocked or self.meter.has_stirred()):
                 if not self.meter.is_exact:
                     self._still_until = now
             elif self._sample(now).cpu_s > _BUSY_SHARE * _SWEEP_PAUSE_S * len(self.cpus) or has_work(self._guest):
@@ -221,12 +224,23 @@ class Monitor:
         self._others_s += (wall_s + still_s) * width - span.cpu_s
         if span.wait_s > 0:
             self._shared_s += min(span.wait_s, wall_s * (1 - 1 / self._reservations.sharers))
+        self._count_blocked_time(wall_s - span.cpu_s / width - span.wait_s)
         if span.asleep_s < _BUSY_SHARE * wall_s:
             self._active_at = now
         if span.cpu_s and self._on_activity:
             with contextlib.suppress(OSError):
                 self._on_activity()
         return span
+
+    def _count_blocked_time(self, asleep_s: float) -> None:
+        """A span's sleep counts as blocked if a thread was so at its start or its end."""
+        was_blocked, self._is_blocked = self._is_blocked, False
+        # It matters only under load, so a quiet host is spared the reading.
+        if asleep_s > _SHORTEST_BLOCK_S and self._span.wait_s > RESOLUTION_S and not self.is_frozen:
+            with contextlib.suppress(OSError):
+                self._is_blocked = is_blocked(self._guest)
+        if was_blocked or self._is_blocked:
+            self._blocked_s += max(0.0, asleep_s)
 
     def _count_idle_time(self) -> None:
         """Time that its CPUs neither idled nor ran it was others'. /proc/stat is long, so this is done seldom."""

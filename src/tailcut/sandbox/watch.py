@@ -55,7 +55,7 @@ class Watch:
     def account(self, usage: Usage) -> tuple[Charge, float]:
         """Its charge, and its CPU time in seconds."""
         elapsed_s, monitor = self.elapsed_s(usage), self._monitor
-        width, others_s = len(monitor.cpus), 0.0
+        width, others_s, blocked_s = len(monitor.cpus), 0.0, 0.0
         span, commands = Span(elapsed_s), None
         if self._scheduled and self._before:
             # Wall time within the limit needs no closer account.
@@ -64,6 +64,7 @@ class Watch:
                 usage = self._guest.seen_from_host(usage, monitor.totals.span.cpu_s - self._before.span.cpu_s)
             now = monitor.totals
             span, others_s = now.span.minus(self._before.span), now.others_s - self._before.others_s
+            blocked_s = now.blocked_s - self._before.blocked_s
             if now.commands and self._before.commands:
                 span, commands = (
                     accounting.after_early_wait(whole, usage.early_wait_ns / 1e9)
@@ -81,6 +82,7 @@ class Watch:
             excused_s=usage.excused_ns / 1e9 + self._awaited_peer_s(usage),
             longest_thread_s=usage.longest_thread_ns / 1e9,
             others_s=others_s,
+            blocked_s=blocked_s,
         )
         if commands is None:
             return charge(span), cpu_s

@@ -95,12 +95,14 @@ def charge(
     longest_thread_s: float = 0.0,
     others_s: float = math.inf,
     init_wait_s: float = 0.0,
+    blocked_s: float = 0.0,
 ) -> Charge:
     """For a command that asked for `cpus`, had `width` of them, and used `cpu_s` in `elapsed_s`.
 
     `span` is its sandbox's, over a time that takes in the command's. For `excused_s` it waited for the host to take its
     output or to bring its input. Others used its CPUs for `others_s` at most, and so can't have delayed it for longer.
     Where the span leaves out the init's waits, those held the command up for `init_wait_s` at most.
+    For `blocked_s` of its sleep it was blocked in the kernel.
     """
     room_s = max(0.0, min(others_s, span.wall_s - span.cpu_s / width - span.asleep_s))
     wait_s = min(room_s, max(0.0, span.wait_s))
@@ -109,8 +111,13 @@ def charge(
     own_s = elapsed_s - excused_s - init_wait_s - min(span.io_s, span.asleep_s)
     asleep_s = max(0.0, span.asleep_s - max(0.0, span.wall_s - own_s))
     work_s = max(cpu_s / width, longest_thread_s)
+    # It may have waited for a lock whose holder the same load kept from a CPU. Its own wait bounds that doubt, so that
+    # a command can't escape its timeout on a quiet host by blocking.
+    lock_s = min(wait_s, max(0.0, blocked_s - span.io_s))
+    least_asleep_s = max(0.0, asleep_s - lock_s)
     # On several CPUs, load may have pulled apart a sleep and some work that would have overlapped.
-    least_s = max(cpu_s / cpus, own_s - most_wait_s, asleep_s + work_s if width == 1 else max(asleep_s, work_s))
+    busy_or_asleep_s = least_asleep_s + work_s if width == 1 else max(least_asleep_s, work_s)
+    least_s = max(cpu_s / cpus, own_s - most_wait_s - lock_s, busy_or_asleep_s)
     likely_s = max(least_s, own_s - wait_s, asleep_s + work_s)
     return Charge(least_s=least_s, likely_s=likely_s, wait_s=wait_s + init_wait_s)
 
