@@ -16,6 +16,7 @@ TUNED = {
     "proc/self/mounts": "cgroup2 /sys/fs/cgroup cgroup2 rw,nsdelegate,favordynmods 0 0",
     GOVERNOR.format(0): "performance",
 }
+BEFORE_6_12 = {"proc/sys/kernel/osrelease": "6.11.0-1010-aws"}
 
 
 def host(root, changes):
@@ -42,9 +43,10 @@ def host(root, changes):
         ({"proc/self/limits": "Max open files  1024  4096  files"}, {"file limits": "warn"}),
         ({"proc/sys/fs/file-max": "8192"}, {"file limits": "warn"}),
         ({"sys/devices/system/cpu/smt/control": "forceoff"}, {"SMT": "warn"}),
-        ({"proc/self/mounts": "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0"}, {"microVM start": "warn"}),
-        ({"proc/self/mounts": "", "sys/module/kvm/parameters/nx_huge_pages": "never"}, {}),
-        ({"proc/self/mounts": "", "proc/sys/kernel/osrelease": "6.14.0-1010-aws"}, {}),
+        ({**BEFORE_6_12, "proc/self/mounts": "cgroup2 /sys/fs/cgroup cgroup2 rw 0 0"}, {"microVM start": "warn"}),
+        ({**BEFORE_6_12, "proc/self/mounts": "", "sys/module/kvm/parameters/nx_huge_pages": "never"}, {}),
+        (BEFORE_6_12, {}),
+        ({"proc/self/mounts": "", "proc/sys/kernel/osrelease": "6.12.122+deb12-cloud-amd64"}, {}),
         ({"sys/module/kvm/parameters/nx_huge_pages": None}, {"microVM start": "skip"}),
     ],
 )

@@ -130,13 +130,13 @@ def _file_limits(sysroot: Path) -> Check:
 def _microvm_start(sysroot: Path) -> Check:
     """KVM on x86-64 moves a thread into each new guest's cgroup (Firecracker's docs/prod-host-setup.md).
 
-    From Linux 6.0 such a move waits for RCU, and from 6.13 the thread is the VMM's own, and needs none.
+    From Linux 6.0 such a move waits for RCU. From 6.12's stable releases the thread is the VMM's own, and needs none.
     """
     name, nx_huge_pages = "microVM start", read_text(sysroot / "sys/module/kvm/parameters/nx_huge_pages")
     if nx_huge_pages is None:
         return Check(name, "skip", "x86-64's KVM isn't loaded")
     is_favoured = "favordynmods" in (read_text(sysroot / "proc/self/mounts") or "")
-    if is_favoured or nx_huge_pages == "never" or not (6, 0) <= _release(sysroot)[1] < (6, 13):
+    if is_favoured or nx_huge_pages == "never" or not (6, 0) <= _release(sysroot)[1] < (6, 12):
         return Check(name, "pass", "KVM needn't wait for RCU")
     fix = (
         "sudo mount -o remount,favordynmods /sys/fs/cgroup. Or load kvm with nx_huge_pages=never, if "
