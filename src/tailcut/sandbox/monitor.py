@@ -236,7 +236,8 @@ class Monitor:
         """A span's sleep counts as blocked if a thread was so at its start or its end."""
         was_blocked, self._is_blocked = self._is_blocked, False
         # It matters only under load, so a quiet host is spared the reading.
-        if asleep_s > _SHORTEST_BLOCK_S and self._span.wait_s > RESOLUTION_S and not self.is_frozen:
+        may_be_blocked = was_blocked or (asleep_s > _SHORTEST_BLOCK_S and self._span.wait_s > RESOLUTION_S)
+        if may_be_blocked and not self.is_frozen:
             with contextlib.suppress(OSError):
                 self._is_blocked = is_blocked(self._guest)
         if was_blocked or self._is_blocked:
