@@ -37,6 +37,12 @@ class Builder:
         program("newuidmap")
         self._user.prefix = [program("unshare"), "--mount", "sh", "-c", bind, ranges, *self._user.prefix]
 
+    def follow_roots_podman(self):
+        """As on a host where root has run podman, for a user with no login session. It is all in a mount namespace."""
+        if self._user:
+            close = 'mount -t tmpfs run /run && mkdir -m 700 /run/containers && exec env -u XDG_RUNTIME_DIR "$@"'
+            self._user.prefix = [program("unshare"), "--mount", "sh", "-c", close, "sh", *self._user.prefix]
+
     def run(self, *args, status=0):
         return tailcut("image", *args, status=status, env=self._env(), cwd=self.folder, user=self._user)
 

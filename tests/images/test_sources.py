@@ -187,6 +187,7 @@ def registry(tmp_path):
 
 def test_a_registry_is_asked_for_layers_only_when_its_tag_moves(builder, registry, tmp_path):
     address, log = registry
+    builder.follow_roots_podman()
 
     def push(name, layers):
         source, target = f"oci:{write_layout(tmp_path / name, layers)}", f"docker://{address}/team/app:1"

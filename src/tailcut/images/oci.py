@@ -21,6 +21,8 @@ from tailcut.images.unpack import DAMAGE, decompressed, digest_of, unpack
 
 _LAYOUT = "fetched"
 _POLICIES = ("/etc/containers/policy.json", "~/.config/containers/policy.json")
+# With no XDG_RUNTIME_DIR, skopeo looks for logins here, and gives up if root's podman has closed the folder.
+_LOGINS = "/run/containers"
 _LOOPBACK = re.compile(r"docker://(localhost|127\.\d+\.\d+\.\d+)(:\d+)?/")
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), platform.machine())
 _DIGEST = re.compile(r"sha(256|512):[0-9a-f]+")
@@ -119,7 +121,10 @@ class _Source:
         has_policy = any(os.path.exists(os.path.expanduser(policy)) for policy in _POLICIES)
         options: list[str | Path] = ["--tmpdir", self._scratch, *([] if has_policy else ["--insecure-policy"])]
         failure = f"Can't read {self._origin}"
-        return run_tool("skopeo", *options, *args, failure=failure, error=InputError, cwd=self._scratch)
+        env = dict(os.environ)
+        if not env.get("XDG_RUNTIME_DIR") and os.path.exists(_LOGINS) and not os.access(_LOGINS, os.X_OK):
+            env["XDG_RUNTIME_DIR"] = str(self._scratch)
+        return run_tool("skopeo", *options, *args, failure=failure, error=InputError, cwd=self._scratch, env=env)
 
     def _blob(self, digest: str) -> Path:
         if not _DIGEST.fullmatch(digest):

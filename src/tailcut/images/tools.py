@@ -19,10 +19,15 @@ def find_tool(name: str) -> str:
 
 
 def run_tool(
-    name: str, *args: str | Path, failure: str, error: type[TailcutError] = HostError, cwd: Path | None = None
+    name: str,
+    *args: str | Path,
+    failure: str,
+    error: type[TailcutError] = HostError,
+    cwd: Path | None = None,
+    env: dict[str, str] | None = None,
 ) -> bytes:
     """Returns the program's output. If it fails, raises `error` with `failure` and its stderr."""
-    done = subprocess.run([find_tool(name), *args], stdin=subprocess.DEVNULL, capture_output=True, cwd=cwd)
+    done = subprocess.run([find_tool(name), *args], stdin=subprocess.DEVNULL, capture_output=True, cwd=cwd, env=env)
     if done.returncode:
         said = done.stderr.decode(errors="replace").strip() or f"nothing, and ended with status {done.returncode}."
         said = said if len(said) <= 2 * _QUOTED_CHARS else f"{said[:_QUOTED_CHARS]} ... {said[-_QUOTED_CHARS:]}"
