@@ -192,7 +192,7 @@ def test_a_registry_is_asked_for_layers_only_when_its_tag_moves(builder, registr
     def push(name, layers):
         source, target = f"oci:{write_layout(tmp_path / name, layers)}", f"docker://{address}/team/app:1"
         command = ["skopeo", "--insecure-policy", "copy", "-q", "-f", "v2s2", "--dest-tls-verify=false", source, target]
-        subprocess.run(command, check=True)
+        subprocess.run(command, check=True, env=os.environ | {"XDG_RUNTIME_DIR": str(tmp_path)})
 
     def fetches():
         return len(re.findall(r'"GET /v2/team/app/blobs/', log.read_text()))
